@@ -1,0 +1,42 @@
+"""What does each attention head do, and does it matter? Names load on first use, so that importing is instant."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "errors": ["LensError"],
+    "jobs.job": ["Job"],
+    "models.load": ["load_model"],
+    "interventions.prompts": ["Prompts"],
+    "interventions.hooks": ["hooks"],
+    "interventions.sweep": ["sweep_heads", "sweep_layers", "sweep_paths"],
+    "interventions.joint": ["intervene", "ablate_sets", "ablation_curve"],
+    "interventions.edges": ["edge_table", "attention_row"],
+    "boolean.function": ["BooleanFunction"],
+    "boolean.lnf": ["LNF"],
+    "boolean.runs": ["train"],
+    "boolean.usefulness": ["predict_usefulness"],
+    "boolean.redundancy": ["redundancy", "prune"],
+    "boolean.complexity.bounds": ["head_complexity"],
+    "boolean.complexity.certificate": ["Certificate"],
+    "language.tasks": ["tense_prompts"],
+    "language.induction": ["induction_scores"],
+    "studies.ablation": ["ablate_function", "ablate_model"],
+    "studies.probe.study": ["probe_study"],
+    "studies.tense.study": ["TenseStudy", "tense_study"],
+    "studies.atlas": ["atlas"],
+    "studies.saved": ["load"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = list(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'lnf_lens' has no attribute {name!r}")
+    module = import_module(f"lnf_lens.{_HOME_OF[name]}")
+    return module if name == "hooks" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

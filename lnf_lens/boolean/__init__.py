@@ -1,0 +1,1 @@
+"""Boolean functions in a one-layer transformer."""

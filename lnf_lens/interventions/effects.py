@@ -1,0 +1,225 @@
+"""The result of a sweep: every variant's effect on every example."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from lnf_lens.errors import LensError, check_choice
+from lnf_lens.interventions.engine import Measured
+from lnf_lens.interventions.prompts import Prompts
+from lnf_lens.interventions.statistics import CONFIDENCE, Sample
+from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
+from lnf_lens.report import figures
+from lnf_lens.report.display import Shown
+
+# The head of a row that is about a whole layer's attention, MLP or residual stream.
+WHOLE_LAYER = -1
+_PANELS = ("seed", "metric", "mode", "component", "position")
+_OURS = {
+    *_PANELS,
+    "example",
+    "layer",
+    "head",
+    "clean",
+    "intervened",
+    "drop",
+    "low",
+    "high",
+    "significant",
+    "p_adjusted",
+}
+_ROWS_AT_ONCE = 200_000
+
+
+def carried_columns(prompts: Prompts) -> pd.DataFrame:
+    """The prompt table's other columns. One whose name we use gets the prefix `data_`."""
+    columns = pd.DataFrame(index=range(len(prompts))) if prompts.columns is None else prompts.columns
+    return columns.rename(columns=lambda name: f"data_{name}" if name in _OURS else name)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Effects(Shown):
+    """`drop = clean − intervened`, so a positive drop means that the edited part supported the answer.
+
+    `variants` and `examples` label the two axes. `plain_because` is None where the fast path ran, and `noise` is how
+    far rounding alone moved the metric of a no-op.
+    """
+
+    variants: pd.DataFrame
+    examples: pd.DataFrame
+    clean: Float[np.ndarray, "example variant"]
+    intervened: Float[np.ndarray, "example variant"]
+    population: bool = False
+    plain_because: str | None = None
+    noise: float = 0.0
+
+    @classmethod
+    def of(cls, measured: Measured, labels: Sequence[dict[str, Any]], prompts: Prompts) -> "Effects":
+        """The measurements, with one dictionary of labels for each variant."""
+        return cls(
+            variants=pd.DataFrame([{"metric": metric, **label} for metric in measured.values for label in labels]),
+            examples=carried_columns(prompts),
+            clean=np.stack(list(measured.clean.values()), axis=1).repeat(len(labels), axis=1),
+            intervened=np.concatenate(list(measured.values.values()), axis=1),
+            population=prompts.population,
+            plain_because=measured.plain_because,
+            noise=measured.noise,
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Effects"]) -> "Effects":
+        """Sweeps of the same examples, side by side."""
+        return replace(
+            parts[0],
+            variants=pd.concat([part.variants for part in parts], ignore_index=True),
+            clean=np.concatenate([part.clean for part in parts], axis=1),
+            intervened=np.concatenate([part.intervened for part in parts], axis=1),
+            plain_because=next((part.plain_because for part in parts if part.plain_because), None),
+            noise=max(part.noise for part in parts),
+        )
+
+    @property
+    def drop(self) -> Float[np.ndarray, "example variant"]:
+        return self.clean - self.intervened
+
+    @property
+    def path(self) -> str:
+        return "plain" if self.plain_because else "fast"
+
+    @property
+    def sample(self) -> Sample:
+        return Sample.of(self.examples, self.population)
+
+    @property
+    def _panels(self) -> list[str]:
+        return [name for name in _PANELS if name in self.variants and self.variants[name].nunique() > 1]
+
+    @property
+    def _labels(self) -> pd.DataFrame:
+        return self.variants[[*self._panels, *(name for name in self.variants if name not in _PANELS)]]
+
+    def select(self, **wanted: Any) -> "Effects":
+        """The part with these labels, as in `select(mode="patch", tense="past")`. A list means any of them."""
+        kept = [np.ones(len(self.examples), bool), np.ones(len(self.variants), bool)]
+        for name, value in wanted.items():
+            check_choice("column", name, [*self.variants, *self.examples])
+            axis = int(name in self.variants)
+            column = (self.examples, self.variants)[axis][name]
+            kept[axis] &= column.isin(value if isinstance(value, list) else [value]).to_numpy()
+            if not kept[axis].any():
+                raise LensError(f"nothing has {name} {value!r}; there is {column.unique()[:10].tolist()}")
+        return replace(
+            self,
+            examples=self.examples[kept[0]],
+            variants=self.variants[kept[1]].reset_index(drop=True),
+            clean=self.clean[np.ix_(*kept)],
+            intervened=self.intervened[np.ix_(*kept)],
+        )
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        """`to_frame` in pieces, for writing a large one."""
+        labels, step = self._labels, max(1, _ROWS_AT_ONCE // len(self.variants))
+        for start in range(0, len(self.examples), step):
+            rows = slice(start, start + step)
+            examples = self.examples[rows].iloc[np.arange(len(self.clean[rows])).repeat(len(labels))]
+            clean, intervened = self.clean[rows].ravel(), self.intervened[rows].ravel()
+            columns = [
+                pd.DataFrame({"example": examples.index}),
+                labels.iloc[np.tile(np.arange(len(labels)), len(self.clean[rows]))].reset_index(drop=True),
+                pd.DataFrame({"clean": clean, "intervened": intervened, "drop": clean - intervened}),
+                examples.reset_index(drop=True),
+            ]
+            yield pd.concat(columns, axis=1)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each example and variant."""
+        return pd.concat(self.frames(), ignore_index=True)
+
+    def summary(self, by: str | None = None) -> pd.DataFrame:
+        """A row per variant, or per variant and value of the prompt table's column `by`.
+
+        On sampled prompts, `low` and `high` are a 95% bootstrap interval, and `p_adjusted` allows for testing every
+        head (or every layer and position) of the same mode and metric.
+        """
+        if by is not None:
+            check_choice("column", by, self.examples)
+            parts = {value: self.select(**{by: value}).summary() for value in self.examples[by].unique()}
+            return pd.concat(parts, names=[by, None]).reset_index(by).reset_index(drop=True)
+        return self._summary.copy()
+
+    @cached_property
+    def _summary(self) -> pd.DataFrame:
+        sample, drop = self.sample, self.drop
+        mean, low, high = sample.interval(drop)
+        means = {name: getattr(self, name).mean(0, dtype=float) for name in ("clean", "intervened")}
+        frame = self._labels.assign(**means, drop=mean)
+        if self.population:
+            return frame
+        families = self.variants.groupby([name for name in ("seed", "metric", "mode") if name in self.variants])
+        p = np.ones(len(frame))
+        for columns in families.indices.values():
+            p[columns] = sample.adjusted_p(drop[:, columns])
+        # The noise is in nats or logits, so it says nothing of a small probability.
+        above_noise = np.abs(mean) > np.where(self.variants["metric"].isin(["prob", "accuracy"]), 0, self.noise)
+        return frame.assign(low=low, high=high, p_adjusted=p, significant=(p <= 1 - CONFIDENCE) & above_noise)
+
+    def top(self, count: int = 5) -> pd.DataFrame:
+        """The largest drops of each panel, by size, among those that can be told from zero."""
+        summary = self.summary()
+        real = summary[summary["drop"].abs() > 1e-9 if self.population else summary["significant"]]
+        ranked = real.sort_values("drop", key=np.abs, ascending=False, kind="stable")
+        panels = [name for name in self._panels if name not in self._axes]
+        return ranked.groupby(panels).head(count).sort_values(panels, kind="stable") if panels else ranked.head(count)
+
+    @property
+    def _axes(self) -> tuple[str, str]:
+        if "head" not in self.variants:
+            return "position", "layer"
+        return "head", "seed" if "seed" in self._panels else "layer"
+
+    def plot(self, top: int = 5) -> figures.Figure:
+        """Red supports the answer and blue suppresses it. Gold stars mark `top(top)`."""
+        summary = self.summary()
+        metrics = self.variants["metric"].unique()
+        label = f"drop in {metrics[0]}" if len(metrics) == 1 else "drop"
+        if "layer" not in summary:
+            return figures.bars(
+                summary.assign(edit=self._labels.astype(str).agg(", ".join, axis=1)), "edit", "drop", label
+            )
+        x, y = self._axes
+        summary = summary.assign(star=summary.index.isin(self.top(top).index), **{x: self.variants[x]})
+        if x == "head":
+            names = self.variants["component"].str.upper()
+            summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)
+        mixed = ["component"] if x == "head" else []
+        panels = [name for name in self._panels if name not in (x, y, *mixed)] or ["mode"]
+        return figures.heatmaps(summary.assign(mode=self.variants["mode"]), x, y, "drop", label, panels)
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        path = "fast path" if self.path == "fast" else f"plain path, because {self.plain_because}"
+        caption = f"Largest drops of {len(self.variants):,} on {len(self.examples):,} examples ({path})"
+        return caption, self.summary().sort_values("drop", key=np.abs, ascending=False, kind="stable").head(10)
+
+    def encode(self) -> bytes:
+        details = {
+            "variants": self.variants.to_dict("list"),
+            "examples": self.examples.to_dict("list"),
+            **{name: getattr(self, name) for name in ("population", "plain_because", "noise")},
+        }
+        arrays = {"clean": self.clean, "intervened": self.intervened, "example": self.examples.index.to_numpy()}
+        return encode_arrays("effects", arrays, details)
+
+    def save(self, path: str | Path) -> None:
+        write_atomically(path, self.encode())
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Effects":
+        arrays, details = load_arrays(path, "effects")
+        examples = pd.DataFrame(details.pop("examples"), index=arrays.pop("example"))
+        return cls(pd.DataFrame(details.pop("variants")), examples, **arrays, **details)

@@ -1,0 +1,1 @@
+"""Saving, resuming and distributing any callable's work."""

@@ -1,0 +1,87 @@
+"""Shards on Dask, which is imported only when workers are asked for."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lnf_lens.errors import LensError
+from lnf_lens.jobs.store import Arrays
+
+
+def _distributed() -> Any:
+    try:
+        import distributed
+    except ImportError:
+        raise LensError('workers need Dask; install it with: pip install "dask[distributed]"') from None
+    return distributed
+
+
+@contextmanager
+def local_client(workers: int) -> Iterator[Any]:
+    """Worker processes on loopback, each with its share of the cores and its own GPU where there are any."""
+    distributed = _distributed()
+    import dask
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), max(1, cores // workers))
+    quiet = {"silence_logs": logging.CRITICAL, "host": "127.0.0.1"}
+    with (
+        dask.config.set({"distributed.nanny.pre-spawn-environ": threads, "distributed.worker.profile.enabled": False}),
+        distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            memory_limit=0,
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            **quiet,
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        for address, worker in client.scheduler_info(n_workers=-1)["workers"].items():
+            client.run(_keep_one_gpu, int(worker["name"]), workers=[address])
+        yield client
+
+
+def _keep_one_gpu(rank: int) -> None:
+    os.environ["LOCAL_RANK"] = str(rank)
+
+
+@contextmanager
+def remote_client(address: str) -> Iterator[Any]:
+    try:
+        client = _distributed().Client(address, set_as_default=False, timeout=10)
+    except (OSError, ValueError) as error:
+        raise LensError(f"cannot reach a Dask scheduler at {address}: {error}") from error
+    with client:
+        yield client
+
+
+def run_on(client: Any, work: Callable[[Any], Arrays], shards: dict[int, Any]) -> Iterator[tuple[int, Arrays]]:
+    """Each shard's number and result, as they finish."""
+    distributed = _distributed()
+    # A task rather than scattered data, so that Dask can rebuild it when a worker dies.
+    shared = client.submit(_unwrap, _Opaque(work), pure=False)
+    numbers = {client.submit(_call, shared, _Opaque(shard), pure=False): number for number, shard in shards.items()}
+    try:
+        for future in distributed.as_completed(list(numbers), loop=client.loop):
+            yield numbers[future], future.result()
+            del numbers[future]
+    finally:
+        client.cancel([shared, *numbers])
+
+
+class _Opaque:
+    """Keeps Dask from reading lists, tuples and dataclasses as parts of its task graph."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _unwrap(box: _Opaque) -> Any:
+    return box.value
+
+
+def _call(work: Callable[[Any], Arrays], shard: _Opaque) -> Arrays:
+    return work(shard.value)

@@ -1,0 +1,101 @@
+"""One mechanism for all long work: deterministic shards, saved as they finish, here or on Dask."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lnf_lens import limits
+from lnf_lens.errors import LensError, check_range
+from lnf_lens.jobs import cluster
+from lnf_lens.jobs.folder import RunFolder, claim
+from lnf_lens.jobs.store import Arrays, digest, encode_arrays, load_arrays, write_atomically
+from lnf_lens.progress import progress_bar
+
+Shard = TypeVar("Shard")
+
+
+class Job:
+    """Where work is saved and who does it. With no arguments: nowhere, and this process.
+
+    With a `folder`, the same call made again does only the shards that are missing. `workers` starts a local Dask
+    cluster; `scheduler` (an address) or `client` uses your own. `overwrite` discards the run that the folder holds.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path | None = None,
+        *,
+        workers: int | None = None,
+        scheduler: str | None = None,
+        client: Any = None,
+        overwrite: bool = False,
+    ) -> None:
+        if sum(choice is not None for choice in (workers, scheduler, client)) > 1:
+            raise LensError("give only one of workers, scheduler and client")
+        if workers is not None:
+            check_range("workers", workers, 1, limits.WORKERS)
+        self.folder = None if folder is None else Path(folder)
+        self._workers, self._scheduler, self._own_client, self._overwrite = workers, scheduler, client, overwrite
+        self._stack: ExitStack | None = None
+        self._claimed: RunFolder | None = None
+        self._client: Any = None
+
+    @property
+    def distributed(self) -> bool:
+        return any(choice is not None for choice in (self._workers, self._scheduler, self._own_client))
+
+    @contextmanager
+    def running(self, kind: str, settings: Callable[[], dict[str, Any]]) -> Iterator[bool]:
+        """Hold the folder and the cluster for one run. Yields False to the runs that are parts of a larger one.
+
+        `settings` says what makes this run differ from any other. It is called only if there is a folder.
+        """
+        if self._stack is not None:
+            yield False
+            return
+        with ExitStack() as stack:
+            if self.folder is not None:
+                self._claimed = stack.enter_context(claim(self.folder, kind, settings(), self._overwrite))
+            self._stack, self._client = stack, self._own_client
+            try:
+                yield True
+            finally:
+                self._stack = self._claimed = self._client = None
+
+    def write(self, name: str, content: Callable[[], bytes | Iterable[bytes]]) -> None:
+        """Add a file to the running job's folder, if it has one."""
+        if self._claimed:
+            self._claimed.write(name, content())
+
+    def note(self, **facts: Any) -> None:
+        """Add facts to `run.json`, if there is one."""
+        if self._claimed:
+            self._claimed.note(**facts)
+
+    def map(self, label: str, work: Callable[[Shard], Arrays], shards: Sequence[Shard], key: Any) -> list[Arrays]:
+        """`work` of each shard, in order. `key` tells this stage from the run's others with the same label."""
+        results: dict[int, Arrays] = {}
+        paths = []
+        if self._claimed:
+            stage = self._claimed.stage(f"{label.replace(' ', '-')}-{digest(key, len(shards))}")
+            paths = [stage / f"{number:06}.safetensors" for number in range(len(shards))]
+            results = {number: load_arrays(path, "shard")[0] for number, path in enumerate(paths) if path.exists()}
+        missing = {number: shard for number, shard in enumerate(shards) if number not in results}
+        with progress_bar(label, len(missing)) as bar:
+            for number, arrays in self._run(work, missing):
+                if paths:
+                    write_atomically(paths[number], encode_arrays("shard", arrays))
+                results[number] = arrays
+                bar.update()
+        return [results[number] for number in range(len(shards))]
+
+    def _run(self, work: Callable[[Shard], Arrays], shards: dict[int, Shard]) -> Iterator[tuple[int, Arrays]]:
+        if shards and self._client is None and self._stack is not None:
+            if self._workers:
+                self._client = self._stack.enter_context(cluster.local_client(self._workers))
+            elif self._scheduler:
+                self._client = self._stack.enter_context(cluster.remote_client(self._scheduler))
+        if self._client is None or not shards:
+            return ((number, work(shard)) for number, shard in shards.items())
+        return cluster.run_on(self._client, work, shards)

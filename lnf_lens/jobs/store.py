@@ -1,0 +1,74 @@
+"""Files that are either whole or absent, and arrays saved with a kind and a format version."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from lnf_lens.errors import LensError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+Arrays = dict[str, np.ndarray]
+
+
+def write_atomically(path: str | Path, content: bytes | Iterable[bytes]) -> None:
+    """Write beside `path` and then rename, so that a crash leaves the old file or the new one."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def encode_arrays(kind: str, arrays: Arrays, details: Any = None) -> bytes:
+    """A safetensors file. `details` is JSON, kept as a tensor because the header's size is capped."""
+    tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    tensors["details"] = np.frombuffer(json.dumps(details, default=str).encode(), dtype=np.uint8)
+    return safetensors.numpy.save(tensors, {"lnf_lens": json.dumps({"kind": kind, "format_version": FORMAT_VERSION})})
+
+
+def load_arrays(path: str | Path, kind: str) -> tuple[Arrays, Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {}).get("lnf_lens", "{}"))
+            if header.get("kind") != kind:
+                raise LensError(f"{path} does not hold saved {kind}")
+            check_version(path, header)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise LensError(f"cannot read {path}: {error}") from error
+    return arrays, json.loads(arrays.pop("details").tobytes())
+
+
+def check_version(path: str | Path, header: dict[str, Any]) -> None:
+    if header.get("format_version") != FORMAT_VERSION:
+        raise LensError(
+            f"{path} has format version {header.get('format_version')}, and this lnf_lens reads version "
+            f"{FORMAT_VERSION}; upgrade lnf_lens"
+        )
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of arrays and JSON values."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            total.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
+        else:
+            total.update(json.dumps(part, sort_keys=True, default=str).encode())
+    return total.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Sentences, probes, induction scores and steering for the tense-transfer study."""

@@ -1,0 +1,194 @@
+"""What the intervention code needs from a model, whichever TransformerLens class it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from lnf_lens.errors import LensError
+from lnf_lens.jobs.store import digest
+from lnf_lens.models.kernels import FastLinear
+
+Model = Any
+Hook = tuple[str, Callable[..., Any]]
+# Takes a block's new keys and values, [batch, head, pos, d_head], and returns all that its queries may attend to.
+Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_ATTENTION_SITES = ("q", "k", "v", "pattern", "z")
+_FINGERPRINT_SAMPLE = 2**14
+
+
+class Adapter(ABC):
+    token_hook: str
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        cfg = model.cfg
+        self.n_layers: int = cfg.n_layers
+        self.n_heads: int = cfg.n_heads
+        self.d_model: int = cfg.d_model
+        self.d_mlp: int = cfg.d_mlp or 0
+        self.n_ctx: int = cfg.n_ctx
+        self.key_width: int = (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        self.soft_cap: float = max(cfg.output_logits_soft_cap or 0.0, 0.0)
+        embedding = next(model.embed.parameters())
+        self.device, self.dtype = embedding.device, embedding.dtype
+        self.d_vocab: int = len(embedding)
+
+    @cached_property
+    def _hook_points(self) -> dict[str, Any]:
+        return dict(self.model.hook_dict)
+
+    def hook_name(self, site: str, layer: int) -> str:
+        name = f"blocks.{layer}.attn.hook_{site}" if site in _ATTENTION_SITES else f"blocks.{layer}.hook_{site}"
+        self.hook_point(name)
+        return name
+
+    def hook_point(self, name: str) -> Any:
+        if name not in self._hook_points:
+            raise LensError(f"this model has no hook named {name!r}")
+        return self._hook_points[name]
+
+    def hook_names(self, wanted: Callable[[str], bool]) -> list[str]:
+        """The names that a filter accepts, one for each hook point however many aliases it has."""
+        return list({id(point): name for name, point in self._hook_points.items() if wanted(name)}.values())
+
+    @property
+    def has_own_hooks(self) -> bool:
+        return any(point.fwd_hooks for point in self._hook_points.values())
+
+    @contextmanager
+    def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
+        """Attach `hooks`, then remove these and no others, however the block ends."""
+        level, points = object(), []
+        try:
+            for name, hook in hooks:
+                points.append(self.hook_point(name))
+                points[-1].add_hook(hook, level=level)
+            yield
+        finally:
+            for point in points:
+                point.remove_hooks(level=level)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, no dropout, and the fastest matrix products."""
+        training = [module for module in self._modules if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad(), FastLinear():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    @cached_property
+    def _modules(self) -> list[torch.nn.Module]:
+        return list(self.model.modules())
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    def block_device(self, layer: int) -> torch.device:
+        return next(self.model.blocks[layer].parameters()).device
+
+    def describe(self) -> dict[str, Any]:
+        """What `run.json` records. The fingerprint hashes an evenly spaced sample of every weight tensor."""
+        samples = []
+        for weight in self.model.parameters():
+            index = torch.arange(0, weight.numel(), weight.numel() // _FINGERPRINT_SAMPLE | 1, device=weight.device)
+            samples.append(weight.detach().take(index).cpu().double().numpy())
+        return {
+            "class": type(self.model).__name__,
+            "name": self.model.cfg.model_name,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "weights_fingerprint": digest(*samples),
+            **self._provenance(),
+        }
+
+    def check_portable(self) -> None:
+        """Raise unless a worker can build the same model."""
+        if self.has_own_hooks:
+            raise LensError("hooks attached to the model don't travel to workers; remove them, or use one process")
+
+    @abstractmethod
+    def _provenance(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def last_logits(
+        self, tokens: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch pos"], count: int
+    ) -> Float[Tensor, "batch count vocab"]:
+        """The model's ordinary forward pass."""
+
+    @abstractmethod
+    def saw_tokens(self, activation: Tensor, tokens: Int[Tensor, "batch pos"]) -> bool:
+        """Whether the activation at `token_hook` comes from `tokens`."""
+
+    @abstractmethod
+    def why_not_packed(self) -> str | None:
+        """Why this model's blocks can't be called one by one on packed variants, if they can't."""
+
+    @abstractmethod
+    def embed(
+        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos d_model"]: ...
+
+    @abstractmethod
+    def window(self, layer: int) -> int | None:
+        """How many tokens a query in this layer can see, itself included, if that is limited."""
+
+    @abstractmethod
+    def run_block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "batch query d_model"],
+        key_positions: Int[Tensor, "batch key"],
+        visible: Bool[Tensor, "batch query key"],
+        extend: Extend,
+    ) -> Float[Tensor, "batch query d_model"]:
+        """The model's own block, under any mask. The queries are the last of the keys."""
+
+    @abstractmethod
+    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]: ...
+
+    @abstractmethod
+    def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]: ...
+
+    @abstractmethod
+    def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
+        """A view of one layer's W_O."""
+
+    @abstractmethod
+    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        """What `hook_q`, `hook_k` or `hook_v` would hold if the block's input were `resid`."""
+
+    @abstractmethod
+    def attention_output(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """What the layer adds to the residual stream for this `z`, after any norm that follows attention."""
+
+
+def additive_mask(visible: Bool[Tensor, "batch query key"], dtype: torch.dtype) -> Float[Tensor, "batch 1 query key"]:
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)[:, None]
+
+
+def adapt(model: Model) -> Adapter:
+    from lnf_lens.models.bridge import BridgeAdapter, TransformerBridge
+    from lnf_lens.models.hooked import HookedAdapter, HookedTransformer
+
+    if isinstance(model, HookedTransformer):
+        return HookedAdapter(model)
+    if isinstance(model, TransformerBridge):
+        return BridgeAdapter(model)
+    raise LensError(
+        f"expected a HookedTransformer or a TransformerBridge, not a {type(model).__name__}; "
+        "lnf_lens.load_model(name) gives one"
+    )

@@ -1,0 +1,155 @@
+"""All that is specific to `TransformerBridge`."""
+
+import inspect
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from lnf_lens.errors import LensError
+from lnf_lens.models.adapter import Adapter, Extend, Model, additive_mask
+from lnf_lens.models.load import SOURCES, Source, load_source
+
+__all__ = ["BridgeAdapter", "TransformerBridge"]
+
+# Hugging Face model types whose embeddings, masks and logits are known to be as `BridgeAdapter` builds them.
+_PACKED_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "olmo2", "phi3")
+# These feed attention the raw residual stream. The bridge's `ln1` is then the norm that follows it.
+_NORM_AFTER_TYPES = ("olmo2", "olmo3")
+
+
+class BridgeAdapter(Adapter):
+    token_hook = "embed.hook_in"
+
+    def __init__(self, model: Model) -> None:
+        self._config = model.original_model.config
+        causal = model.adapter.supports_causal_loss and not getattr(self._config, "is_encoder_decoder", False)
+        if not causal or not hasattr(model, "unembed") or not hasattr(model, "blocks"):
+            raise LensError(f"{model.cfg.model_name} ({self._config.model_type}) is not a causal language model")
+        super().__init__(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_worker, (SOURCES[self.model], self.describe()["weights_fingerprint"])
+
+    def check_portable(self) -> None:
+        super().check_portable()
+        if self.model not in SOURCES:
+            raise LensError("workers load the model by name, so load it with lnf_lens.load_model")
+
+    def _provenance(self) -> dict[str, Any]:
+        return {
+            "revision": getattr(self._config, "_commit_hash", None),
+            "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
+        }
+
+    @cached_property
+    def _forward_parameters(self) -> set[str]:
+        return set(inspect.signature(self.model.original_model.forward).parameters)
+
+    def last_logits(
+        self, tokens: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch pos"], count: int
+    ) -> Float[Tensor, "batch count vocab"]:
+        savings = {"logits_to_keep": count, "use_cache": False}
+        savings = {name: value for name, value in savings.items() if name in self._forward_parameters}
+        try:
+            return self.model(tokens.to(self.device), attention_mask=mask.to(self.device), **savings)[:, -count:]
+        finally:
+            for block in self.model.blocks:
+                _release_pattern(block)
+
+    def saw_tokens(self, activation: Tensor, tokens: Int[Tensor, "batch pos"]) -> bool:
+        return torch.equal(activation.cpu(), tokens)
+
+    def why_not_packed(self) -> str | None:
+        kind = self._config.model_type
+        return None if kind in _PACKED_TYPES else f"the fast sweep does not cover {kind} models"
+
+    def embed(
+        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        resid = self.model.embed(tokens.to(self.device))
+        if self._config.model_type == "gpt2":
+            resid = resid + self.model.pos_embed(positions.to(self.device)).to(self.device)
+        return resid
+
+    def window(self, layer: int) -> int | None:
+        if self._config.model_type in ("mistral", "phi3"):
+            return self._config.sliding_window
+        layer_types = getattr(self._config, "layer_types", None)
+        return self._config.sliding_window if layer_types and layer_types[layer] == "sliding_attention" else None
+
+    def run_block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "batch query d_model"],
+        key_positions: Int[Tensor, "batch key"],
+        visible: Bool[Tensor, "batch query key"],
+        extend: Extend,
+    ) -> Float[Tensor, "batch query d_model"]:
+        kind, block = self._config.model_type, self.model.blocks[layer]
+        arguments = {
+            "attention_mask": additive_mask(visible, resid.dtype),
+            "layer_past" if kind == "gpt_neox" else "past_key_values": _Cache(extend),
+        }
+        if kind != "gpt2":
+            layer_type = [self._config.layer_types[layer]] if kind == "gemma3_text" else []
+            tables = self.model.rotary_emb(resid, key_positions[:, -resid.shape[1] :], *layer_type)
+            arguments["position_embeddings"] = tuple(table.to(resid.device) for table in tables)
+        try:
+            output = block(resid, **arguments)
+        finally:
+            _release_pattern(block)
+        return output[0] if isinstance(output, tuple) else output
+
+    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
+        return self.model.ln_final(resid.to(next(self.model.ln_final.parameters()).device))
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
+        return self.model.unembed.W_U.T, self.model.unembed.b_U
+
+    def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
+        projection = self.model.blocks[layer].attn.o.original_component
+        weight = projection.weight.T if isinstance(projection, torch.nn.Linear) else projection.weight
+        return weight.unflatten(0, (self.n_heads, -1))
+
+    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        block = self.model.blocks[layer]
+        normed = resid if self._config.model_type in _NORM_AFTER_TYPES else block.ln1(resid)
+        return getattr(block.attn, site)(normed).unflatten(-1, (-1, self.model.cfg.d_head))
+
+    def attention_output(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        block = self.model.blocks[layer]
+        output = block.attn.o(z.flatten(2))
+        if self._config.model_type in _NORM_AFTER_TYPES:
+            return block.ln1(output)
+        return block.ln1_post(output) if hasattr(block, "ln1_post") else output
+
+
+class _Cache:
+    """The one method of a Hugging Face cache that the bridge's attention calls."""
+
+    def __init__(self, extend: Extend) -> None:
+        self._extend = extend
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return self._extend(keys, values)
+
+
+def _release_pattern(block: Any) -> None:
+    """The bridge holds on to each block's last attention pattern."""
+    attention = getattr(block, "attn", None)
+    if attention is not None and "_pattern" in vars(attention):
+        attention._pattern = None
+
+
+@lru_cache(maxsize=1)
+def _on_worker(source: Source, fingerprint: str) -> BridgeAdapter:
+    adapter = BridgeAdapter(load_source(source))
+    if adapter.describe()["weights_fingerprint"] != fingerprint:
+        raise LensError(f"a worker loaded {source.name} and its weights differ from yours; were they edited?")
+    return adapter

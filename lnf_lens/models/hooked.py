@@ -1,0 +1,124 @@
+"""All that is specific to `HookedTransformer`."""
+
+import warnings
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+from lnf_lens.models.adapter import Adapter, Extend, additive_mask
+
+__all__ = ["HookedAdapter", "HookedTransformer", "build_hooked"]
+
+_NORM_AFTER = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
+
+
+def build_hooked(config: dict[str, Any], state: dict[str, Tensor]) -> HookedTransformer:
+    """A model with these weights, and zero biases where `state` gives none."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "HookedTransformer is deprecated", DeprecationWarning)
+        model = HookedTransformer(HookedTransformerConfig(**{**config, "init_weights": False, "device": "cpu"}))
+    model.load_state_dict(state, strict=False)
+    return model
+
+
+class HookedAdapter(Adapter):
+    token_hook = "hook_embed"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        config = {**self.model.cfg.to_dict(), "tokenizer_name": None, "n_devices": 1}
+        return _on_worker, (config, {name: tensor.cpu() for name, tensor in self.model.state_dict().items()})
+
+    def _provenance(self) -> dict[str, Any]:
+        folded = str(self.model.cfg.normalization_type).endswith("Pre")
+        return {"weight_processing": "layer norms folded" if folded else "as given; layer norms not folded"}
+
+    def last_logits(
+        self, tokens: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch pos"], count: int
+    ) -> Float[Tensor, "batch count vocab"]:
+        return self.model(tokens.to(self.device), attention_mask=mask.to(self.device))[:, -count:]
+
+    def saw_tokens(self, activation: Tensor, tokens: Int[Tensor, "batch pos"]) -> bool:
+        return torch.allclose(activation, self.model.embed(tokens.to(self.device)))
+
+    def why_not_packed(self) -> str | None:
+        cfg = self.model.cfg
+        if cfg.positional_embedding_type not in ("standard", "rotary"):
+            return f"the fast sweep does not cover {cfg.positional_embedding_type} positions"
+        if cfg.attention_dir != "causal":
+            return "the fast sweep needs causal attention"
+        return None
+
+    def embed(
+        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        resid = self.model.embed(tokens.to(self.device))
+        if self.model.cfg.positional_embedding_type == "standard":
+            resid = resid + self.model.pos_embed.W_pos[positions.to(self.device)]
+        return resid
+
+    def window(self, layer: int) -> int | None:
+        return self.model.cfg.window_size if self.model.blocks[layer].attn.attn_type == "local" else None
+
+    def run_block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "batch query d_model"],
+        key_positions: Int[Tensor, "batch key"],
+        visible: Bool[Tensor, "batch query key"],
+        extend: Extend,
+    ) -> Float[Tensor, "batch query d_model"]:
+        # The block takes no 4-D mask, so its own mask is switched off and ours is added to the scores. It then reads
+        # `attention_mask` only for rotary positions, as its running sum: we pass the steps between ours.
+        block, mask = self.model.blocks[layer], additive_mask(visible, resid.dtype)
+        steps = key_positions.diff(prepend=torch.full_like(key_positions[:, :1], -1))
+        entry = _CacheEntry(extend, visible.shape[2] - visible.shape[1])
+        direction = block.attn.cfg.attention_dir
+        try:
+            block.attn.cfg.attention_dir = "bidirectional"
+            with self.hooked([(f"blocks.{layer}.attn.hook_attn_scores", lambda scores, hook: scores + mask)]):
+                return block(resid, past_kv_cache_entry=entry, attention_mask=steps)
+        finally:
+            block.attn.cfg.attention_dir = direction
+
+    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
+        return resid if self.model.cfg.normalization_type is None else self.model.ln_final(resid)
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
+        return self.model.unembed.W_U.T, self.model.unembed.b_U
+
+    def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
+        return self.model.blocks[layer].attn.W_O
+
+    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        block, cfg = self.model.blocks[layer], self.model.cfg
+        normed = resid if cfg.original_architecture in _NORM_AFTER else block.ln1(resid)
+        grouped = site != "q" and cfg.n_key_value_heads is not None and not cfg.ungroup_grouped_query_attention
+        weight, bias = (getattr(block.attn, f"{'_' * grouped}{kind}_{site.upper()}") for kind in "Wb")
+        return torch.einsum("bpm,hmd->bphd", normed, weight) + bias
+
+    def attention_output(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        block, cfg = self.model.blocks[layer], self.model.cfg
+        output = z.flatten(2) @ block.attn.W_O.flatten(0, 1) + block.attn.b_O
+        if cfg.original_architecture in _NORM_AFTER:
+            return block.ln1(output)
+        return block.ln1_post(output) if cfg.use_normalization_before_and_after else output
+
+
+class _CacheEntry:
+    """What attention uses of a TransformerLens cache entry, whose axes are [batch, pos, head, d_head]."""
+
+    def __init__(self, extend: Extend, past: int) -> None:
+        self._extend, self.past_keys = extend, torch.empty(0, past)
+
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self._extend(keys.transpose(1, 2), values.transpose(1, 2))
+        return keys.transpose(1, 2), values.transpose(1, 2)
+
+
+def _on_worker(config: dict[str, Any], state: dict[str, Tensor]) -> HookedAdapter:
+    return HookedAdapter(build_hooked(config, state))

@@ -1,0 +1,38 @@
+"""Float32 linear layers on oneDNN, which on AMD processors is twice as fast as PyTorch's default, MKL."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# oneDNN builds a kernel for each new shape, which small weights never repay.
+_LEAST_WEIGHTS = 2**16
+
+
+class FastLinear(TorchFunctionMode):
+    """Inside this context the model's own modules run, on the same weights and in the same precision."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _AVAILABLE and not kwargs:
+            if func is torch.nn.functional.linear and _suits(*args[:2]):
+                return _linear(*args)
+            if func is torch.addmm and args[0].ndim == 1 and _suits(*args[1:]):
+                return _linear(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    dense = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS
+    return dense and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN has only a slow reference kernel for strided views, such as GPT-2's W_Q inside its fused W_QKV.
+    if not weight.is_contiguous() and not weight.T.is_contiguous():
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

@@ -1,0 +1,1 @@
+"""DataFrames to figures and HTML."""

@@ -1,0 +1,81 @@
+"""How results show themselves in a notebook and in a terminal."""
+
+from html import escape
+
+import pandas as pd
+
+
+def head_name(head: tuple[int, int]) -> str:
+    return f"L{head[0]}H{head[1]}"
+
+
+def number(value: float) -> str:
+    return f"{value:.4g}"
+
+
+def table_html(frame: pd.DataFrame, rows: int = 40) -> str:
+    """Cells are escaped, and the classes keep MathJax from reading `$x$` as a formula."""
+    classes = ["tex2jax_ignore", "mathjax_ignore"]
+    return frame.to_html(index=False, max_rows=rows, float_format=number, na_rep="–", border=0, classes=classes)
+
+
+def table_text(frame: pd.DataFrame, rows: int = 40) -> str:
+    return frame.to_string(index=False, max_rows=rows, float_format=number, na_rep="-")
+
+
+def captioned(caption: str, frame: pd.DataFrame) -> str:
+    return f'<p class="tex2jax_ignore mathjax_ignore">{escape(caption)}</p>{table_html(frame)}'
+
+
+class Shown:
+    """A result that shows as a captioned table: by default, its `to_frame()`."""
+
+    def to_frame(self) -> pd.DataFrame:
+        raise NotImplementedError
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        return (self.__doc__ or "").strip().splitlines()[0], self.to_frame()
+
+    def __repr__(self) -> str:
+        caption, frame = self._preview()
+        return f"{caption}\n{table_text(frame)}"
+
+    def _repr_html_(self) -> str:
+        return captioned(*self._preview())
+
+
+def visible(token: str) -> str:
+    return token.replace("\n", "↵").replace("\t", "⇥")
+
+
+class TokenView:
+    """For each example, its tokens and the names of the positions that each belongs to."""
+
+    def __init__(self, examples: dict[int, list[tuple[str, list[str]]]]) -> None:
+        self._examples = examples
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [
+            (example, index, token, " ".join(names))
+            for example, tokens in self._examples.items()
+            for index, (token, names) in enumerate(tokens)
+        ]
+        return pd.DataFrame(rows, columns=["example", "index", "token", "position"])
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{example}: "
+            + "|".join(visible(token) + (f"⟨{','.join(names)}⟩" if names else "") for token, names in row)
+            for example, row in self._examples.items()
+        )
+
+    def _repr_html_(self) -> str:
+        def box(token: str, names: list[str]) -> str:
+            colour = "#ffd70066" if names else "#8882"
+            label = f"<sub> {escape(', '.join(names))}</sub>" if names else ""
+            return (
+                f'<span style="background:{colour};margin:1px;white-space:pre">{escape(visible(token))}{label}</span>'
+            )
+
+        rows = (f"<p>{example}: {''.join(box(*token) for token in row)}</p>" for example, row in self._examples.items())
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{"".join(rows)}</div>'

@@ -1,0 +1,194 @@
+"""The one reader of users' tables: CSV, TSV, JSON Lines, JSON and xlsx, with every cell kept as typed."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import pandas as pd
+import python_calamine
+
+from lnf_lens import limits
+from lnf_lens.errors import LensError
+from lnf_lens.tables.write import OUR_OPENING, unescape
+
+_SEPARATORS = ",;\t|"
+_ROWS_ABOVE_HEADER = 50
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+
+Rows = list[tuple[int, list[str]]]
+HeaderTest = Callable[[list[str]], bool]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows under tidy column names. The index of `frame` is the row number that the user sees in `origin`."""
+
+    frame: pd.DataFrame
+    origin: str
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, required: Sequence[str] = ()) -> "Table":
+        if not isinstance(frame, pd.DataFrame):
+            raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
+        names = [tidy_name(name) for name in frame.columns]
+        return cls(frame.set_axis(names, axis=1).reset_index(drop=True), "the frame")._checked(required)
+
+    def _checked(self, required: Sequence[str]) -> "Table":
+        names = list(self.frame.columns)
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise LensError(f"{self.origin} has more than one column named {repeated[0]!r}")
+        if missing := [name for name in required if name not in names]:
+            raise LensError(f"{self.origin} has no column {missing[0]!r}; its columns are {', '.join(names)[:200]}")
+        if self.frame.empty:
+            raise LensError(f"{self.origin} has no rows")
+        return self
+
+    def texts(self, column: str) -> list[str]:
+        """The column as text, with "" for an empty cell or a missing column."""
+        if column not in self.frame:
+            return [""] * len(self.frame)
+        cells = self.frame[column]
+        return ["" if absent else _as_text(cell) for cell, absent in zip(cells, cells.isna(), strict=True)]
+
+    def error(self, row: int, column: str, problem: str) -> LensError:
+        """The error for the cell in the `row`th row of data."""
+        return LensError(f"{self.origin}, row {self.frame.index[row]}, column {column!r}: {problem}")
+
+
+def tidy_name(name: object) -> str:
+    return re.sub(r"[\s\-]+", "_", str(name).strip().lower())
+
+
+def read_table(path: str | Path, required: Sequence[str] = (), is_header: HeaderTest | None = None) -> Table:
+    """Read a table whose header is the first row with all the `required` names, or that passes `is_header`."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise LensError(f"there is no file {path}")
+    if path.stat().st_size > limits.FILE_BYTES:
+        raise LensError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+    is_header = is_header or (lambda names: set(required) <= set(names))
+    try:
+        return _table(path, _readings(path), is_header, required)._checked(required)
+    except (csv.Error, json.JSONDecodeError, python_calamine.CalamineError, RecursionError) as error:
+        raise LensError(f"cannot read {path}: {error}") from error
+
+
+def _table(
+    path: Path, readings: Iterable[Iterator[tuple[int, list[str]]]], is_header: HeaderTest, required: Sequence[str]
+) -> Table:
+    closest: list[str] = []
+    for rows in readings:
+        filled = (row for row in rows if any(cell.strip() for cell in row[1]))
+        for _, cells in islice(filled, _ROWS_ABOVE_HEADER):
+            names = [tidy_name(cell) for cell in cells]
+            if is_header(names):
+                return _under_header(path, names, list(filled))
+            closest = max(closest, names, key=lambda found: (len(set(found) & set(required)), len(found)))
+    if not closest:
+        raise LensError(f"{path} is empty")
+    missing = [name for name in required if name not in closest]
+    lack = f"column {missing[0]!r}" if missing else "header row that we recognise"
+    raise LensError(f"{path} has no {lack}; the likeliest header is: {', '.join(closest)[:200]}")
+
+
+def _under_header(path: Path, names: list[str], rows: Rows) -> Table:
+    width = max(column for column, name in enumerate(names) if name) + 1
+    rows = [(number, cells) for number, cells in rows if not _repeats(cells, names)]
+    for number, cells in rows:
+        if any(cell.strip() for cell in cells[width:]):
+            raise LensError(
+                f"{path}, row {number}, column {len(cells)}: more cells than the header's {width}; "
+                "put quotes around text that contains the separator"
+            )
+    padded = [(cells + [""] * width)[:width] for _, cells in rows]
+    frame = pd.DataFrame(padded, columns=names[:width], index=[number for number, _ in rows], dtype=object)
+    return Table(frame.loc[:, frame.columns != ""], str(path))
+
+
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    """Joined files repeat their header."""
+    return len(cells) == len(names) and all(tidy_name(cell) == name for cell, name in zip(cells, names, strict=True))
+
+
+def _readings(path: Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
+    """The file's numbered rows, once for each way to read it: each sheet, or each separator."""
+    if path.suffix.lower() in _WORKBOOKS:
+        with python_calamine.CalamineWorkbook.from_path(path) as book:
+            sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
+        for sheet in sheets:
+            yield enumerate(([_as_text(cell) for cell in row] for row in sheet), 1)
+        return
+    content = path.read_bytes()
+    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise LensError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        yield _json_rows(path, str(text))
+        return
+    for separator in _SEPARATORS:
+        yield _delimited_rows(path, str(text), separator, content.startswith(codecs.BOM_UTF8 + OUR_OPENING))
+
+
+def _delimited_rows(path: Path, text: str, separator: str, escaped: bool) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.FILE_BYTES))
+    lines = list(io.StringIO(text, newline=None))
+    reader = csv.reader(lines, delimiter=separator)
+    first = 0
+    for number, cells in enumerate(reader, 1):
+        record = lines[first : reader.line_num]
+        first = reader.line_num
+        if '"' in record[0]:
+            try:
+                next(csv.reader(record, delimiter=separator, strict=True))
+            except csv.Error:
+                if len(record) > 1:
+                    raise LensError(f"{path}, row {number}: a quote opens a cell and does not close it") from None
+                # Quotes in the middle of a cell were typed as part of its text.
+                cells = record[0].rstrip("\n").split(separator)
+        yield number, [unescape(cell) for cell in cells] if escaped else cells
+
+
+def _json_rows(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
+    decoder, blank = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"\s*")
+    values, at = [], len(text) - len(text.lstrip())
+    while at < len(text):
+        value, end = decoder.raw_decode(text, at)
+        values.append(value)
+        at = blank.match(text, end).end()  # type: ignore[union-attr]
+    records = _records(values[0]) if len(values) == 1 else values
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
+            raise LensError(f"{path}, row {number}: expected an object with a value for each column")
+    tidied = [{tidy_name(name): cell for name, cell in record.items()} for record in records]
+    names = list(dict.fromkeys(name for record in tidied for name in record))
+    yield 0, names
+    yield from enumerate(([_as_text(record.get(name)) for name in names] for record in tidied), 1)
+
+
+def _records(value: Any) -> list[Any]:
+    """The rows of one JSON value: a list, one list under a key, columns as pandas saves them, or a single row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    parts = list(value.values())
+    nested = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    if len(nested) == 1:
+        return nested[0]
+    if parts and all(isinstance(part, list | dict) and len(part) == len(parts[0]) for part in parts):
+        columns = [part.values() if isinstance(part, dict) else part for part in parts]
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [value]
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None else str(cell)
