@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from lnf_lens import limits
+from lnf_lens.boolean.cube import input_label
+from lnf_lens.boolean.function import BooleanFunction
 from lnf_lens.boolean.terms import Terms, Weights, token_terms
 from lnf_lens.errors import LensError, check_range
 
@@ -35,6 +37,16 @@ def build_model(weights: Weights) -> Any:
     model = build_hooked(config, state)
     for name in ("b_Q", "b_K", "b_V", "b_O"):
         getattr(model.blocks[0].attn, name).requires_grad_(False)
+    return model
+
+
+def checked_model(model: Any, function: BooleanFunction) -> Any:
+    """`model`, once its own forward pass has given the whole truth table."""
+    tokens = torch.nn.functional.pad(torch.from_numpy(function.inputs).long(), (0, 1), value=2)
+    with torch.no_grad():
+        logits = torch.cat([model(part)[:, -1] for part in tokens.split(1 + 2**12 // model.cfg.n_heads)])
+    if wrong := ((logits[:, 1] > logits[:, 0]) != torch.tensor(function.table)).nonzero()[:1].tolist():
+        raise LensError(f"float64 cannot carry this model: it is wrong on {input_label(wrong[0][0], function.bits)}")
     return model
 
 

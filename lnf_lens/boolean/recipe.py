@@ -17,15 +17,15 @@ class Recipe:
 
     width: int = 8
     d_head: int | None = None
-    steps: int = 3000
+    steps: int = 10_000
     margin: float = 2.0
-    init_scale: float = 0.35
-    rate: float = 0.03
+    init_scale: float = 0.6
+    rate: float = 0.06
     attention_rate: float = 0.003
-    beta1: float = 0.9
+    beta1: float = 0.98
     beta2: float = 0.99
     penalty: float = 0.01
-    logit_bound: float = 4.0
+    logit_bound: float = 5.0
 
     def __post_init__(self) -> None:
         check_range("width", self.width, 1, limits.WIDTH)

@@ -92,6 +92,10 @@ class Runs(Shown):
             )
         return first + int(solved[0])
 
+    def require_solved(self) -> None:
+        for function in self.functions:
+            self._row(None, function)
+
     def model(self, seed: int | None = None, function: FunctionLike | None = None) -> Any:
         """That seed's `HookedTransformer`; by default, the first that is solved."""
         row = self._row(seed, function)
@@ -101,6 +105,10 @@ class Runs(Shown):
         """The same as `LNF.from_model(self.model(seed))`, without building the model."""
         row = self._row(seed, function)
         return LNF(*(term[row] for term in self.terms), Weights(*(weight[row : row + 1] for weight in self.weights)))
+
+    def untrained(self) -> "Runs":
+        """The same runs before their first step."""
+        return train(self.functions, self.heads, self.seeds, recipe=self.recipe, steps=0)
 
     def prolonged(self, factor: int = 10, job: Job | None = None) -> "Runs":
         """The solved seeds, each trained for `factor` times the steps that it took, whatever its margin."""

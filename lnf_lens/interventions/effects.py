@@ -174,8 +174,13 @@ class Effects(Shown):
         summary = self.summary()
         real = summary[summary["drop"].abs() > 1e-9 if self.population else summary["significant"]]
         ranked = real.sort_values("drop", key=np.abs, ascending=False, kind="stable")
-        panels = [name for name in self._panels if name not in self._axes]
-        return ranked.groupby(panels).head(count).sort_values(panels, kind="stable") if panels else ranked.head(count)
+        apart = self._apart(keep="seed")
+        return ranked.groupby(apart).head(count).sort_values(apart, kind="stable") if apart else ranked.head(count)
+
+    def _apart(self, keep: str = "") -> list[str]:
+        """The labels that tell one heatmap from another. A layer's MLP is drawn beside its heads."""
+        drawn = {*self._axes, "component" if "head" in self.variants else ""} - {keep}
+        return [name for name in self._panels if name not in drawn]
 
     @property
     def _axes(self) -> tuple[str, str]:
@@ -197,8 +202,7 @@ class Effects(Shown):
         if x == "head":
             names = self.variants["component"].str.upper()
             summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)
-        mixed = ["component"] if x == "head" else []
-        panels = [name for name in self._panels if name not in (x, y, *mixed)] or ["mode"]
+        panels = self._apart() or ["mode"]
         return figures.heatmaps(summary.assign(mode=self.variants["mode"]), x, y, "drop", label, panels)
 
     def _preview(self) -> tuple[str, pd.DataFrame]:

@@ -84,3 +84,20 @@ class Sample:
         flips = (random.choice([-1.0, 1.0], (size, self.units)) for random, size in self._blocks())
         largest = np.concatenate([np.abs(signs @ scaled).max(1) for signs in flips])
         return (1 + (largest[:, None] >= np.abs(scaled.sum(0)) - 1e-9).sum(0)) / (1 + RESAMPLES)
+
+
+def proportion(share: float, units: int) -> tuple[float, float, float]:
+    """A share with Wilson's interval, which keeps its width at 0 and at 1. `units` counts what is independent."""
+    spread = special.ndtri((1 + CONFIDENCE) / 2) ** 2 / units
+    centre = (share + spread / 2) / (1 + spread)
+    half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return float(share), float(min(share, centre - half)), float(max(share, centre + half))
+
+
+def estimate(values: np.ndarray | pd.Series, groups: np.ndarray | pd.Series) -> tuple[float, float, float]:
+    """The mean of one column with its interval: Wilson's over the groups for yes-or-no values, else a bootstrap's."""
+    values, sample = np.asarray(values), Sample(groups)
+    if values.dtype == bool:
+        return proportion(values.mean(), sample.units)
+    mean, low, high = (float(part[0]) for part in sample.interval(values[:, None]))
+    return mean, low, high

@@ -42,16 +42,22 @@ def encode_arrays(kind: str, arrays: Arrays, details: Any = None) -> bytes:
     return safetensors.numpy.save(tensors, {"lnf_lens": json.dumps({"kind": kind, "format_version": FORMAT_VERSION})})
 
 
-def load_arrays(path: str | Path, kind: str) -> tuple[Arrays, Any]:
+def saved_kind(path: str | Path) -> str:
+    """What a file holds, or "" for a safetensors file that is not ours."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {}).get("lnf_lens", "{}"))
-            if header.get("kind") != kind:
-                raise LensError(f"{path} does not hold saved {kind}")
-            check_version(path, header)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise LensError(f"cannot read {path}: {error}") from error
+    if header:
+        check_version(path, header)
+    return header.get("kind", "")
+
+
+def load_arrays(path: str | Path, kind: str) -> tuple[Arrays, Any]:
+    if saved_kind(path) != kind:
+        raise LensError(f"{path} does not hold saved {kind}")
+    arrays = safetensors.numpy.load(Path(path).read_bytes())
     return arrays, json.loads(arrays.pop("details").tobytes())
 
 

@@ -1,5 +1,6 @@
 """How results show themselves in a notebook and in a terminal."""
 
+import math
 from html import escape
 
 import pandas as pd
@@ -79,3 +80,10 @@ class TokenView:
 
         rows = (f"<p>{example}: {''.join(box(*token) for token in row)}</p>" for example, row in self._examples.items())
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{"".join(rows)}</div>'
+
+
+def with_interval(value: float, low: float, high: float, form: str = ".2f") -> str:
+    """As in "0.89 [0.71, 1.05]"."""
+    if math.isnan(value):
+        return "undefined"
+    return f"{value:{form}}" if math.isnan(low) else f"{value:{form}} [{low:{form}}, {high:{form}}]"

@@ -1,0 +1,59 @@
+"""Lower bounds: integer witnesses that no polynomial of low degree has a function's signs."""
+
+import math
+import time
+from functools import lru_cache
+
+import flint
+import numpy as np
+from jaxtyping import Float
+from scipy import sparse
+
+from lnf_lens.boolean.linear_program import solve
+
+# The weight of each input, by its index. See `verify` for what it must satisfy.
+Witness = dict[int, int]
+# Monomials × inputs in the largest linear program that is worth starting.
+_LARGEST = 2**25
+
+
+@lru_cache(maxsize=4)
+def _monomials(bits: int, degree: int) -> sparse.csc_array:
+    """[monomial, input]: every monomial of at most this degree, on every input."""
+    inputs = np.arange(2**bits, dtype=np.uint16)
+    masks = inputs[np.bitwise_count(inputs) <= degree, None]
+    return sparse.csc_array(inputs & masks == masks).astype(float)
+
+
+def find_witness(signs: Float[np.ndarray, " input"], degree: int, seconds: float = math.inf) -> Witness | None:
+    """Proof that the threshold degree exceeds `degree`, or None where it doesn't or the time runs out."""
+    monomials = _monomials(len(signs).bit_length() - 1, degree)
+    # Weights of total size 1 with the function's signs, orthogonal to every monomial.
+    matrix = sparse.vstack([monomials, sparse.csc_array(signs[None])], format="csc")
+    bounds = np.where(signs > 0, 0, -np.inf), np.where(signs > 0, np.inf, 0)
+    totals = np.r_[np.zeros(monomials.shape[0]), len(signs)]
+    vertex = solve(np.zeros(len(signs)), matrix, bounds, (totals, totals), seconds)
+    if vertex is None:
+        return None
+    # A vertex's support leaves one line of solutions, which exact arithmetic then finds.
+    support = np.flatnonzero(np.abs(vertex) > 1e-9)
+    basis, dimension = flint.fmpz_mat(monomials[:, support].toarray().astype(int).tolist()).nullspace()
+    if dimension != 1:
+        return None
+    weights = [int(basis[row, 0]) for row in range(len(support))]
+    unit = math.gcd(*weights) * (1 if sum(w * int(s) for w, s in zip(weights, signs[support], strict=True)) > 0 else -1)
+    witness = {int(index): weight // unit for index, weight in zip(support, weights, strict=True) if weight}
+    return witness if all((weight > 0) == (signs[index] > 0) for index, weight in witness.items()) else None
+
+
+def find_witness_by_restriction(signs: Float[np.ndarray, " input"], degree: int, deadline: float) -> Witness | None:
+    """The same, trying subcubes of growing size first: a witness for one of them is a witness for the function."""
+    bits, random = len(signs).bit_length() - 1, np.random.default_rng(degree)
+    grid = np.arange(len(signs)).reshape((2,) * bits)
+    for free in [*range(2 * degree + 1, bits - 1), bits]:
+        if time.monotonic() > deadline or sum(math.comb(free, k) for k in range(degree + 1)) * 2**free > _LARGEST:
+            return None
+        inputs = grid.transpose(random.permutation(bits))[tuple(random.integers(2, size=bits - free))].ravel()
+        if witness := find_witness(signs[inputs], degree, deadline - time.monotonic()):
+            return {int(inputs[index]): weight for index, weight in witness.items()}
+    return None

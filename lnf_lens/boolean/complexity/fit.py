@@ -1,0 +1,124 @@
+"""Levenberg–Marquardt on the squared hinge loss, for a batch of independent fits with the same shape.
+
+A head is (w₀ + w·(2x − 1)) / D, with D ∝ 1 + Σ exp(θ_i) y_i scaled to mean 1, and y = x or y = 1 − x for the whole
+head. So every head is admissible by construction. The constant c is left to the numerators.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cache
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from lnf_lens.boolean.cube import cube
+
+_THETA_LIMIT = 14.0
+_DAMPING = 1e-2
+# Fits succeed far more often when the denominators start nearly flat and move more slowly than the numerators.
+_THETA_DAMPING = 5.0
+# A fit is done once every margin is past this, which leaves room for rounding.
+ENOUGH_MARGIN = 0.3
+
+
+@dataclass
+class Fits:
+    signs: Float[np.ndarray, "fit input"]
+    w: Float[np.ndarray, "fit head bit_and_one"]
+    theta: Float[np.ndarray, "fit head bit"]
+    negated: Bool[np.ndarray, "fit head"]
+    damping: Float[np.ndarray, " fit"]
+    age: Int[np.ndarray, " fit"]
+    # The loss at the last check for progress.
+    checkpoint: Float[np.ndarray, " fit"]
+
+    @classmethod
+    def start(cls, signs: np.ndarray, w: np.ndarray, theta: np.ndarray, negated: np.ndarray) -> "Fits":
+        count = len(signs)
+        return cls(signs, w, theta, negated, np.full(count, _DAMPING), np.zeros(count, int), np.full(count, np.inf))
+
+    @classmethod
+    def random(cls, signs: Float[np.ndarray, "fit input"], heads: int, random: np.random.Generator) -> "Fits":
+        count, bits = len(signs), signs.shape[1].bit_length() - 1
+        spread = random.choice([0.3, 0.3, 0.3, 1.0], (count, 1, 1))
+        theta = random.normal(-1, 0.2 + spread, (count, heads, 1)) + random.normal(0, spread, (count, heads, bits))
+        return cls.start(signs, np.zeros((count, heads, bits + 1)), theta, random.random((count, heads)) < 0.5)
+
+    def __len__(self) -> int:
+        return len(self.signs)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Fits":
+        return Fits(*(getattr(self, field.name)[rows].copy() for field in fields(self)))
+
+    def __add__(self, other: "Fits") -> "Fits":
+        return Fits(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
+
+    def denominators(self) -> Float[np.ndarray, "fit head bit_and_one"]:
+        """D's coefficients on (1, 2x − 1), the same features that `w` weighs."""
+        weights = np.exp(self.theta)
+        slopes = weights / (2 + weights.sum(2, keepdims=True)) * (1 - 2 * self.negated[..., None])
+        return np.concatenate([np.ones_like(slopes[..., :1]), slopes], axis=2)
+
+    def margins(self) -> Float[np.ndarray, "fit input"]:
+        features = features_of(self.theta.shape[2])
+        return self.signs * ((self.w @ features) / (self.denominators() @ features)).sum(1)
+
+    def without_head(self, head: int) -> "Fits":
+        return Fits.start(self.signs, *(np.delete(part, head, axis=1) for part in (self.w, self.theta, self.negated)))
+
+    def _jacobian(self, inputs: np.ndarray | slice) -> Float[np.ndarray, "fit head parameter input"]:
+        """The score's derivatives by w and then θ."""
+        features, coefficients = features_of(self.theta.shape[2])[:, inputs], self.denominators()
+        inverse = 1 / (coefficients @ features)
+        outputs = (self.w @ features) * inverse
+        bits = self.theta.shape[2]
+        jacobian = np.empty((*self.theta.shape[:2], 2 * bits + 1, features.shape[1]))
+        by_w, by_theta = jacobian[:, :, : bits + 1], jacobian[:, :, bits + 1 :]
+        np.multiply(features, inverse[:, :, None], out=by_w)
+        slopes = coefficients[:, :, 1:, None]
+        np.multiply(slopes, by_w[:, :, 1:], out=by_theta)
+        by_theta += np.abs(slopes) * (inverse - 1)[:, :, None]
+        by_theta *= -outputs[:, :, None]
+        return jacobian
+
+    def step(self) -> Float[np.ndarray, "fit input"]:
+        """Try one step in each fit, keep it where it lowers the loss, and return the margins."""
+        count, heads, bits = self.theta.shape
+        margins = self.margins()
+        active = margins < 1
+        inputs = np.flatnonzero(active[0]) if count == 1 else slice(None)
+        jacobian = self._jacobian(inputs).reshape(count, heads * (2 * bits + 1), -1)
+        if count > 1:
+            jacobian *= active[:, None]
+        residuals = (self.signs * (1 - margins))[:, inputs, None]
+        # A step in θ moves the score in proportion to the head's size, so it is damped in that proportion.
+        scale = np.ones((count, heads, 2 * bits + 1))
+        scale[:, :, bits + 1 :] = _THETA_DAMPING * (1 + np.square(self.w).sum(2, keepdims=True))
+        normal = jacobian @ jacobian.mT
+        np.einsum("fpp->fp", normal)[:] += self.damping[:, None] * scale.reshape(count, -1) * margins.shape[1]
+        step = np.linalg.solve(normal, jacobian @ residuals).reshape(count, heads, -1)
+
+        old = self.w, self.theta
+        self.w = self.w + step[:, :, : bits + 1]
+        self.theta = np.clip(self.theta + step[:, :, bits + 1 :].clip(-2, 2), -_THETA_LIMIT, _THETA_LIMIT)
+        tried = self.margins()
+        worse = ~(hinge(tried) < hinge(margins))
+        self.w[worse], self.theta[worse], tried[worse] = old[0][worse], old[1][worse], margins[worse]
+        self.damping = np.clip(self.damping * np.where(worse, 8.0, 0.3), 1e-13, 1e6)
+        self.age += 1
+        return tried
+
+    def stalled(self, margins: Float[np.ndarray, "fit input"], patience: int, gain: float) -> Bool[np.ndarray, " fit"]:
+        """Every `patience` steps, a fit must have cut its loss by the share `gain`."""
+        due, loss = self.age % patience == 0, hinge(margins)
+        stalled = due & (loss > (1 - gain) * self.checkpoint)
+        self.checkpoint = np.where(due, loss, self.checkpoint)
+        return stalled
+
+
+def hinge(margins: Float[np.ndarray, "fit input"]) -> Float[np.ndarray, " fit"]:
+    return np.square(np.maximum(1 - margins, 0)).sum(1)
+
+
+@cache
+def features_of(bits: int) -> Float[np.ndarray, "bit_and_one input"]:
+    return np.vstack([np.ones(2**bits), 2.0 * cube(bits).T - 1])

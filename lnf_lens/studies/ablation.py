@@ -1,0 +1,160 @@
+"""The main job: which heads matter, in a Boolean model or in a language model."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lnf_lens.boolean.coefficients import wide_frame
+from lnf_lens.boolean.function import BooleanFunction, FunctionLike
+from lnf_lens.boolean.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
+from lnf_lens.interventions.effects import Effects
+from lnf_lens.interventions.engine import Engine
+from lnf_lens.interventions.prompts import Prompts
+from lnf_lens.interventions.sweep import EFFECTS_FILE, Layers, Names, Positions, sweep_heads
+from lnf_lens.jobs.job import Job
+from lnf_lens.jobs.store import digest
+from lnf_lens.models.adapter import Model
+from lnf_lens.progress import progress_bar
+from lnf_lens.report import figures
+from lnf_lens.report.display import Shown
+from lnf_lens.report.page import Section
+from lnf_lens.studies.study import Study
+from lnf_lens.tables.write import csv_bytes
+
+_PLOTTED_SEEDS = 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablation(Shown):
+    """`highlights` is the table worth printing, and `study` the whole report."""
+
+    effects: Effects
+    study: Study
+    highlights: pd.DataFrame
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.study.tables["heads"]
+
+    def plot(self) -> figures.Figure:
+        return self.study.figures[0]
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        return "\n".join([self.study.title, *self.study.to_frame()["finding"]]), self.highlights
+
+    def _publish(self, job: Job) -> "Ablation":
+        job.write("effects.csv", lambda: csv_bytes(self.effects.frames()))
+        job.write(EFFECTS_FILE, self.effects.encode)
+        self.study.publish(job)
+        return self
+
+
+def ablate_function(
+    function: FunctionLike = "x1 ^ x2",
+    heads: int = 4,
+    seeds: int | Iterable[int] = 8,
+    mode: Names = "zero",
+    metric: Names | None = None,
+    *,
+    layers: Layers = None,
+    position: Positions = "last",
+    top: int = 1,
+    job: Job | None = None,
+    **training: Any,
+) -> Ablation:
+    """Train `function`, sweep the heads of each solved seed, and set the LNF's predictions beside the measurements."""
+    function, job, seeds = BooleanFunction.parse(function), job or Job(), check_seeds(seeds)
+    recipe, prompts = choose_recipe(training.pop("recipe", "default"), **training), Prompts.from_function(function)
+    options: dict[str, Any] = {"mode": mode, "metric": metric, "layers": layers, "position": position}
+    # A bad option shows on an untrained model, before any training is spent.
+    sweep_heads(train(function, heads, 1, recipe=recipe, steps=0).model(0), prompts.take([0]), **options)
+    settings = {"function": function.name, "data": digest(function.table), "heads": heads, "seeds": seeds}
+    with job.running("ablate", lambda: settings | options | asdict(recipe)):
+        runs = train(function, heads, seeds, recipe=recipe, job=job)
+        runs.require_solved()
+        parts = []
+        with progress_bar("ablating", len(runs.solved_seeds)) as bar:
+            for seed in runs.solved_seeds:
+                part = sweep_heads(runs.model(seed), prompts, **options)
+                parts.append(replace(part, variants=part.variants.assign(seed=seed)))
+                bar.update()
+        job.write(RUNS_FILE, runs.encode)
+        return _function_report(runs, Effects.join(parts), top)._publish(job)
+
+
+def _predicted_drops(runs: Runs, effects: Effects) -> np.ndarray:
+    """The closed form of each logit_diff drop, and NaN for other metrics and positions."""
+    predicted, signs = np.full(effects.drop.shape, np.nan), runs.functions[0].signs[:, None]
+    covered = effects.variants.query("metric == 'logit_diff' and position in ('last', 'query')")
+    for (seed, mode), part in covered.groupby(["seed", "mode"]):
+        predicted[:, part.index] = signs * runs.lnf(seed).score_drops(mode).numpy()[:, part["head"]]
+    return predicted
+
+
+def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
+    solved, predicted = runs.solved_seeds, _predicted_drops(runs, effects)
+    coefficients = runs.coefficients().query("seed in @solved")
+    heads = effects.summary().assign(seed=effects.variants["seed"], mode=effects.variants["mode"])
+    findings = [f"{len(solved)} of {len(runs.seeds)} seeds get the whole truth table right. Means are over all inputs."]
+    plots = [effects.select(seed=solved[:_PLOTTED_SEEDS]).plot(top)]
+    if not np.isnan(predicted).all():
+        heads["predicted_drop"] = predicted.mean(0)
+        error = np.nanmax(np.abs(predicted - effects.drop))
+        findings.append(f"The normal form predicts every drop that the hooks measure to within {error:.1e}.")
+        labels = ("drop predicted by the LNF (logits)", "drop measured by hooks (logits)")
+        plots.append(figures.scatter(heads.dropna(), "predicted_drop", "drop", *labels, colour="mode"))
+    shown = heads.query("seed == @solved[0]").drop(columns=["layer", "clean", "intervened"])
+    highlights = (
+        wide_frame(coefficients.query("seed == @solved[0]")).merge(shown).rename(columns={"drop": "measured_drop"})
+    )
+    note = "Each head adds (A·x + b)/(C·x + d) to the score. Its coefficients are divided by d."
+    sections = [
+        Section("Which heads matter?", findings, [*plots, f"Gold stars mark each seed's top {top}."]),
+        Section(f"The heads of seed {solved[0]}", evidence=[note, highlights]),
+        Section("Training", evidence=[runs.to_frame()]),
+    ]
+    runs_table = runs.to_frame().assign(c=runs.terms.c.numpy())
+    tables = {"heads": heads, "coefficients": coefficients, "runs": runs_table}
+    return Ablation(
+        effects, Study(f"Head ablation: {runs.functions[0].name}, {runs.heads} heads", sections, tables), highlights
+    )
+
+
+def ablate_model(
+    model: Model,
+    prompts: Prompts,
+    mode: Names = "zero",
+    metric: Names | None = None,
+    *,
+    layers: Layers = None,
+    position: Positions = "last",
+    top: int = 5,
+    job: Job | None = None,
+) -> Ablation:
+    """`sweep_heads`, with a report."""
+    engine = Engine(model, prompts, job=job)
+    options: dict[str, Any] = {"mode": mode, "metric": metric, "layers": layers, "position": position}
+    with engine.running("ablate", **options):
+        effects = sweep_heads(model, prompts, **options, job=engine.job)
+        stars = effects.top(top).drop(columns="significant", errors="ignore")
+        section = Section("Which heads matter?", _model_findings(effects, top), [effects.plot(top), stars])
+        examples = Section("The first prompts", evidence=[prompts.take(range(min(5, len(prompts)))).to_frame()])
+        tables = {"heads": effects.summary(), "prompts": prompts.to_frame()}
+        study = Study(f"Head ablation: {model.cfg.model_name}", [section, examples], tables)
+        return Ablation(effects, study, stars if len(stars) else effects._preview()[1])._publish(engine.job)
+
+
+def _model_findings(effects: Effects, top: int) -> list[str]:
+    summary, units = effects.summary(), effects.sample.units
+    path = "fast sweep" if effects.path == "fast" else f"plain path, because {effects.plain_because}"
+    findings = [
+        f"{len(effects.examples):,} prompts on the {path}. Rounding alone moves a no-op by {effects.noise:.1e}."
+    ]
+    if "significant" in summary:
+        findings.append(
+            f"{int(summary['significant'].sum()):,} of {len(summary):,} effects can be told from zero on these {units:,} "
+            f"independent prompts or groups, allowing for testing every head. Stars go to the largest {top} of those."
+        )
+    return findings

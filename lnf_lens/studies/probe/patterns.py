@@ -1,0 +1,72 @@
+"""How often each pattern in the coefficients holds, for needed, redundant and untrained heads."""
+
+import pandas as pd
+
+from lnf_lens.boolean.patterns import MUCH_GREATER, head_patterns, pattern_tests
+from lnf_lens.boolean.redundancy import Redundancy
+from lnf_lens.boolean.runs import Runs
+from lnf_lens.interventions.statistics import estimate
+from lnf_lens.report import figures
+from lnf_lens.report.display import with_interval
+from lnf_lens.report.page import Section
+from lnf_lens.studies.study import Study
+
+_METHOD = (
+    f"≫ means more than {MUCH_GREATER:g} times, on every x ≠ 0. “Along” means a cosine beyond ±0.9. A head is needed if "
+    "mean-ablating it flips an input. A, and so |A·x|/|b|, moves with the arbitrary constant; Ã does not. C < 0 forces "
+    "|C·x| < d. Intervals count each seed once."
+)
+
+
+def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> Study:
+    frames = []
+    for recipe in minimal:
+        for runs in (minimal[recipe], spare[recipe]):
+            for seed in runs.solved_seeds:
+                needed = Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean").any(0)
+                kinds = ["needed" if head else "redundant" for head in needed]
+                frames.append(
+                    head_patterns(runs.lnf(seed)).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds)
+                )
+        starts = spare[recipe].untrained()
+        for seed in starts.seeds:
+            frames.append(
+                head_patterns(starts.lnf(seed)).assign(recipe=recipe, heads=starts.heads, seed=seed, kind="untrained")
+            )
+    heads = pd.concat(frames, ignore_index=True)
+    rates = _rates(heads)
+    overall = rates.query("c_sign == 'any'")
+    plots = [
+        figures.bars(part, "pattern", "share", f"share of heads ({recipe} recipe)", "kind")
+        for recipe, part in overall.groupby("recipe")
+    ]
+    by_sign = rates.query("c_sign != 'any' and pattern != 'C > 0'")
+    by_sign = by_sign.pivot(index=["recipe", "kind", "c_sign", "count"], columns="pattern", values="share")
+    findings = [_finding(recipe, part) for recipe, part in overall.groupby("recipe")]
+    evidence = [_METHOD, *plots, by_sign.rename_axis(columns=None).reset_index()]
+    section = Section("What patterns do the coefficients show?", findings, evidence)
+    return Study("", [section], {"head_patterns": heads, "pattern_rates": rates})
+
+
+def _rates(heads: pd.DataFrame) -> pd.DataFrame:
+    signs = heads["c_sign"].map({1: "positive", -1: "negative", 0: "zero"})
+    both = pd.concat([heads.assign(sign="any"), heads.assign(sign=signs)])
+    rows = [
+        (*key, pattern, len(part), *estimate(holds, part["seed"]))
+        for key, part in both.groupby(["recipe", "kind", "sign"])
+        for pattern, holds in pattern_tests(part).items()
+    ]
+    return pd.DataFrame(rows, columns=["recipe", "kind", "c_sign", "pattern", "count", "share", "low", "high"])
+
+
+def _finding(recipe: str, rates: pd.DataFrame) -> str:
+    needed, untrained = (rates[rates["kind"] == kind].set_index("pattern") for kind in ("needed", "untrained"))
+    if needed.empty:
+        return f"The {recipe} recipe gave no needed head to describe."
+    shares = {name: with_interval(row.share, row.low, row.high, ".0%") for name, row in needed.iterrows()}
+    apart = needed.index[(needed["low"] > untrained["high"]) | (needed["high"] < untrained["low"])]
+    differences = "; ".join(f"{name} ({shares[name]} against {untrained['share'][name]:.0%})" for name in apart)
+    return (
+        f"Under the {recipe} recipe, |A·x| ≫ |b| holds in {shares['|A·x| ≫ |b|']} of needed heads and |C·x| ≫ d in "
+        f"{shares['|C·x| ≫ d']}. Patterns that tell needed heads from untrained ones: {differences or 'none'}."
+    )

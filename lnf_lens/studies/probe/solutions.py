@@ -1,0 +1,125 @@
+"""At the minimum head count: do different seeds find the same solution?"""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lnf_lens.boolean.cube import input_label
+from lnf_lens.boolean.lnf import LNF
+from lnf_lens.boolean.patterns import slopes, without_constants
+from lnf_lens.boolean.runs import Runs
+from lnf_lens.boolean.solutions import TYPE_DISTANCE, Comparison, profile
+from lnf_lens.interventions.statistics import estimate
+from lnf_lens.report import figures
+from lnf_lens.report.display import with_interval
+from lnf_lens.report.page import Section
+from lnf_lens.studies.study import Study
+
+# Comparing every pair is quadratic.
+_MOST_RUNS = 128
+_PLOTTED_RUNS = 32
+_PLOTTED_TYPES = 4
+_METHOD = (
+    "A model's profile is each head's contribution over the cube, less its mean, scaled to length 1. Distances are "
+    "between profiles, after the best choice of head order and symmetry of f. Runs of one type are within "
+    f"{TYPE_DISTANCE} on average. Ã is (A − (b/d)C)/d, which the arbitrary constant does not move."
+)
+
+
+def solution_types(by_recipe: dict[str, Runs]) -> Study:
+    findings, evidence, tables = [], [], []
+    for recipe, runs in by_recipe.items():
+        seeds = runs.solved_seeds[:_MOST_RUNS]
+        if len(seeds) < 2:
+            findings.append(f"The {recipe} recipe solved {len(seeds)} seed(s), too few to compare.")
+            continue
+        starts = runs.untrained()
+        trained, untrained = (Comparison(runs.functions[0], [each.lnf(s) for s in seeds]) for each in (runs, starts))
+        heads, coefficients = _aligned(trained, seeds)
+        types = _types(trained, seeds, heads)
+        findings.append(_finding(recipe, trained, untrained))
+        tables.append([table.assign(recipe=recipe) for table in (types, heads, coefficients)])
+        evidence += [
+            f"The {recipe} recipe:",
+            types.head(8),
+            _coefficient_map(coefficients),
+            _contribution_map(trained, seeds),
+        ]
+    names = ("solution_types", "aligned_heads", "aligned_coefficients")
+    joined = {name: pd.concat(parts) for name, parts in zip(names, zip(*tables, strict=True), strict=False)}
+    return Study(
+        "", [Section("At the minimum head count, do solutions recur?", findings, [_METHOD, *evidence])], joined
+    )
+
+
+def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
+    count = len(trained.models)
+    gain = estimate(untrained.nearest() - trained.nearest(), np.arange(count))
+    verdict = "Solutions recur more than chance" if gain[1] > 0 else "Solutions do not recur clearly more than chance"
+    partial = "" if trained.all_symmetries else f" Only {len(trained.symmetries):,} of f's symmetries were tried."
+    return (
+        f"{verdict} under the {recipe} recipe: {count} solved runs fall into {trained.types.max() + 1} type(s), the "
+        f"commonest with {np.mean(trained.types == 0):.0%} of them, where the same seeds untrained make "
+        f"{untrained.types.max() + 1}. A run's nearest neighbour is at {trained.nearest().mean():.2f}, which is "
+        f"{with_interval(*gain)} closer than before training.{partial}"
+    )
+
+
+def _aligned(comparison: Comparison, seeds: list[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each run in the head order and symmetry of its type's representative: a row a head, and a row a coefficient."""
+    heads, coefficients = [], []
+    for model in np.argsort(comparison.types, kind="stable"):
+        kind = comparison.types[model]
+        lnf = without_constants(comparison.aligned(model, comparison.representative(kind)))
+        A, C = slopes(lnf, "A")[0], slopes(lnf, "C")[0]
+        labels = {"seed": seeds[model], "type": kind}
+        signs = {
+            "c_sign": [_signs(row[:1]) for row in C.sum(1, keepdim=True)],
+            "invariant_a_signs": list(map(_signs, A)),
+        }
+        heads.append(
+            pd.DataFrame({**labels, "head": range(lnf.heads), **signs, "share": np.square(profile(lnf)).sum(1)})
+        )
+        frame = lnf.to_frame().query("bit > 0").replace({"term": {"A": "Ã"}})
+        coefficients.append(frame.assign(relative=torch.cat([A, C], dim=1).flatten().numpy(), **labels))
+    return pd.concat(heads), pd.concat(coefficients)
+
+
+def _signs(values: torch.Tensor) -> str:
+    return f"({''.join('−0+'[int(sign) + 1] for sign in values.sign())})"
+
+
+def _types(comparison: Comparison, seeds: list[int], heads: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for kind, members in heads.groupby("type"):
+        seed = seeds[comparison.representative(kind)]
+        own = members[members["seed"] == seed].set_index("head")
+        row = {"type": kind, "runs": members["seed"].nunique(), "representative_seed": seed}
+        for column in ("c_sign", "invariant_a_signs"):
+            agreement = (members[column] == members["head"].map(own[column])).mean()
+            row |= {column: " ".join(own[column]), f"{column}_agree": agreement}
+        rows.append(row | {"shares": " ".join(f"{share:.2f}" for share in members.groupby("head")["share"].mean())})
+    return pd.DataFrame(rows)
+
+
+def _coefficient_map(coefficients: pd.DataFrame) -> figures.Figure:
+    shown = coefficients[coefficients["seed"].isin(coefficients["seed"].unique()[:_PLOTTED_RUNS])].astype({"seed": str})
+    shown["coefficient"] = "head " + shown["head"].astype(str) + " " + shown["term"] + shown["bit"].astype(str)
+    shown["aligned_run"] = "type " + shown["type"].astype(str) + ", seed " + shown["seed"]
+    return figures.heatmaps(shown, "coefficient", "aligned_run", "relative", "relative to the head's largest")
+
+
+def contribution_frame(lnf: LNF) -> pd.DataFrame:
+    """A row for each input and head, with the head's contribution less its mean."""
+    centred = lnf.score_drops("mean").numpy()
+    inputs, heads = np.indices(centred.shape).reshape(2, -1)
+    return pd.DataFrame({"input": [input_label(i, lnf.bits) for i in inputs], "head": heads, "value": centred.ravel()})
+
+
+def _contribution_map(comparison: Comparison, seeds: list[int]) -> figures.Figure:
+    chosen = map(comparison.representative, range(min(_PLOTTED_TYPES, comparison.types.max() + 1)))
+    frames = [
+        contribution_frame(comparison.models[model]).assign(run=f"type {kind} (seed {seeds[model]})")
+        for kind, model in enumerate(chosen)
+    ]
+    return figures.heatmaps(pd.concat(frames), "input", "head", "value", "φ − mean (logits)", ["run"])

@@ -1,0 +1,45 @@
+"""Results back from a folder or a file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lnf_lens.boolean.complexity.certificate import Certificate
+from lnf_lens.boolean.runs import RUNS_FILE, Runs
+from lnf_lens.errors import LensError
+from lnf_lens.interventions.effects import Effects
+from lnf_lens.interventions.sweep import EFFECTS_FILE
+from lnf_lens.jobs.folder import read_record
+from lnf_lens.jobs.store import saved_kind
+from lnf_lens.studies.atlas import ATLAS_FILE, Atlas
+from lnf_lens.studies.study import STUDY_FILE, Study
+
+_MAIN_FILES = {
+    "sweep": EFFECTS_FILE,
+    "ablate": EFFECTS_FILE,
+    "training": RUNS_FILE,
+    "atlas": ATLAS_FILE,
+    "probe": STUDY_FILE,
+    "tense": STUDY_FILE,
+}
+_LOADERS: dict[str, Callable[[Path], Any]] = {
+    "effects": Effects.load,
+    "runs": Runs.load,
+    "atlas": Atlas.load,
+    "study": Study.load,
+}
+
+
+def load(path: str | Path) -> Any:
+    """The `Effects`, `Runs`, `Atlas`, `Study` or `Certificate` in a results folder or in one saved file."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        kind = read_record(path)["kind"]
+        if kind not in _MAIN_FILES or not (path / _MAIN_FILES[kind]).exists():
+            raise LensError(f"{path} holds only the shards of a {kind} run; make the same call again to get its result")
+        path /= _MAIN_FILES[kind]
+    if path.suffix == ".json":
+        return Certificate.load(path)
+    if (kind := saved_kind(path)) not in _LOADERS:
+        raise LensError(f"{path} holds no result of lnf_lens")
+    return _LOADERS[kind](path)

@@ -1,0 +1,1 @@
+"""The tense-transfer study: how does a model carry a sentence's tense into its paraphrase?"""
