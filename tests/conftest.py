@@ -4,9 +4,9 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import tiny
 
 import lnf_lens as ll
-from support import tiny
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

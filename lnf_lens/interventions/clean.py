@@ -130,13 +130,14 @@ def _run_clean(adapter: Adapter, ids: Tensor, nodes: Nodes, header: CleanPass | 
     return run
 
 
-_shared: ContextVar[dict[tuple[object, str], CleanPass] | None] = ContextVar("shared clean passes", default=None)
+SharedPasses = dict[tuple[object, str], CleanPass]
+_shared: ContextVar[SharedPasses | None] = ContextVar("shared clean passes", default=None)
 
 
 @contextmanager
-def sharing_clean_passes() -> Iterator[None]:
-    """Inside, sweeps of the same prompts share one clean pass, within 2 GiB. Don't edit the weights meanwhile."""
-    token = _shared.set(_shared.get() or {})
+def sharing_clean_passes(store: SharedPasses) -> Iterator[None]:
+    """Inside, sweeps of the same prompts share one clean pass through `store`, within 2 GiB. The weights must stay."""
+    token = _shared.set(store)
     try:
         yield
     finally:

@@ -1,12 +1,12 @@
 """Interventions as plain descriptions, and how each becomes writes once its reference activations are known."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple, Protocol, cast
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lnf_lens.errors import LensError, check_choice, check_range
@@ -28,7 +28,10 @@ class Receiver(NamedTuple):
 
 @dataclass(frozen=True)
 class Edit:
-    """`mode` is zero, mean, patch, edge, edge_patch, or path (which patches only what reaches `receiver`)."""
+    """`mode` is zero, mean, patch, edge, edge_patch, path (which patches only what reaches `receiver`), or transform.
+
+    A transform sets the activation to `change(old, example)`, where `example` numbers each row of `old`.
+    """
 
     mode: str
     component: str
@@ -37,6 +40,7 @@ class Edit:
     position: Position = "last"
     source: Position = "source"
     receiver: Receiver | None = None
+    change: Callable[..., Tensor] | None = None
 
     @property
     def tap(self) -> Tap:
@@ -94,6 +98,7 @@ class References(Protocol):
 
     adapter: Adapter
     prompts: Prompts
+    examples: Int[Tensor, " example"]
 
     def clean(self, taps: Iterable[Tap]) -> Readings: ...
 
@@ -141,8 +146,9 @@ def resolve(variants: Sequence[Sequence[Edit]], batch: References, means: Readin
             if edit.mode == "edge_patch":
                 term = _of_heads(terms[edit.layer, edit.position, edit.source], edit.heads)
                 writes[edit].append(Write("z", edit.layer, where, edit.heads, term, torch.add))
-        elif edit.mode == "zero":
-            writes[edit] = [Write(edit.tap.site, edit.layer, where, edit.heads, change=_zeros)]
+        elif edit.mode in ("zero", "transform"):
+            examples = batch.examples[:, None]
+            writes[edit] = [Write(edit.tap.site, edit.layer, where, edit.heads, examples, edit.change or _zeros)]
         else:
             values = _of_heads((means if edit.mode == "mean" else other)[edit.tap], edit.heads)
             writes[edit] = [Write(edit.tap.site, edit.layer, where, edit.heads, values)]
@@ -156,7 +162,7 @@ def _source(prompts: Prompts, edit: Edit) -> Tensor:
     return prompts.locate(edit.source)
 
 
-def _zeros(old: Tensor, values: None) -> Tensor:
+def _zeros(old: Tensor, example: Tensor) -> Tensor:
     return torch.zeros_like(old)
 
 

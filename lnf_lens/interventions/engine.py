@@ -34,8 +34,10 @@ _ROUNDING = {8: 1e-9, 4: 2e-4, 2: 0.05}
 class BatchRun:
     """One batch on one path: packed if there are `passes`, and otherwise plain."""
 
-    def __init__(self, adapter: Adapter, prompts: Prompts, passes: CleanPasses | None, header_length: int = 0) -> None:
-        self.adapter, self.prompts, self._passes, self._header_length = adapter, prompts, passes, header_length
+    def __init__(self, adapter: Adapter, everyone: Prompts, batch: Batch, passes: CleanPasses | None) -> None:
+        prompts, header_length = everyone.take(batch.rows), batch.header_length
+        self.adapter, self.prompts, self.examples = adapter, prompts, torch.from_numpy(batch.rows)
+        self._passes, self._header_length = passes, header_length
         self._run = PackedRun(adapter, prompts, passes, header_length) if passes else PlainRun(adapter, prompts)
 
     def clean(self, taps: Iterable[Tap]) -> Readings:
@@ -54,7 +56,7 @@ class BatchRun:
             return {tap: values[twins] for tap, values in self.clean(taps).items()}
         shared = int((other.ids == other.ids[0]).all(0).cumprod(0).sum())
         header_length = min(self._header_length, shared, int(other.lengths.min()) - 1)
-        return BatchRun(self.adapter, other, self._passes, header_length).clean(taps)
+        return BatchRun(self.adapter, other, Batch(np.arange(len(other)), header_length), self._passes).clean(taps)
 
     def _twins(self, positions: set[Any]) -> Tensor | None:
         """For each example, the row of this batch that is its counterfactual, if every example has one."""
@@ -91,7 +93,7 @@ class _Work:
 
     def __call__(self, batch: Batch) -> Arrays:
         with self.adapter.inference():
-            run = BatchRun(self.adapter, self.prompts.take(batch.rows), self.passes, batch.header_length)
+            run = BatchRun(self.adapter, self.prompts, batch, self.passes)
             return {name: at_least_float32(values).cpu().numpy() for name, values in self.task(run).items()}
 
 
@@ -100,6 +102,7 @@ class Engine:
         if not isinstance(prompts, Prompts):
             raise LensError(f"expected Prompts, not a {type(prompts).__name__}; see Prompts.from_frame")
         self.adapter, self.prompts, self.job = adapt(model), prompts, job or Job()
+        self.examples = torch.arange(len(prompts))
         _check_fit(self.adapter, prompts)
         if self.job.distributed:
             self.adapter.check_portable()
@@ -182,33 +185,33 @@ class Engine:
         """Compare a no-op and a few variants on two examples, and leave the fast path if they disagree."""
         longest = int(self.prompts.lengths.argmax())
         batch = next(batch for batch in self._plan if longest in batch.rows)
-        prompts = self.prompts.take(list(dict.fromkeys([longest, int(batch.rows[0]), int(batch.rows[-1])]))[:2])
+        rows = list(dict.fromkeys([longest, int(batch.rows[0]), int(batch.rows[-1])]))[:2]
         chosen = [(), *(_spread(variants) if self.plain_because is None else [])]
         metric = "logit_diff" if "logit_diff" in metrics else "logprob"
 
-        def scores(run: BatchRun, count: int = len(chosen)) -> Tensor:
-            return run.score(chosen[:count], (metric,), means)[metric]
+        def run(rows: list[int], passes: CleanPasses | None = None) -> BatchRun:
+            return BatchRun(self.adapter, self.prompts, Batch(np.array(rows), batch.header_length), passes)
 
-        def reshaped(count: int) -> Tensor:
-            """The plain path on other batch shapes, which shows the model's own noise."""
-            singles = [prompts.take([row] * (3 - len(prompts))) for row in range(len(prompts))]
-            return torch.cat([scores(BatchRun(self.adapter, single, None), count)[:1] for single in singles])
+        def scores(run: BatchRun) -> Tensor:
+            return run.score(chosen, (metric,), means)[metric]
+
+        def own_noise() -> float:
+            """How far the plain path differs from itself on other batch shapes."""
+            reshaped = torch.cat([scores(run([row] * (3 - len(rows))))[:1] for row in rows])
+            return float((plain - reshaped).abs().max())
 
         with self.adapter.inference():
-            plain_run = BatchRun(self.adapter, prompts, None)
             # Any fixed vector serves as the mean here.
             taps = (edit.tap for variant in chosen for edit in variant if edit.mode == "mean")
-            means = {tap: values[:1, -1:] / 2 for tap, values in plain_run.clean(taps).items()}
-            plain = scores(plain_run)
+            means = {tap: values[:1, -1:] / 2 for tap, values in run(rows[:1]).clean(taps).items()}
+            plain = scores(run(rows))
             if self.plain_because:
-                return float((plain - reshaped(1)).abs().max())
-            gaps = (
-                scores(BatchRun(self.adapter, prompts, CleanPasses(self.adapter), batch.header_length)) - plain
-            ).abs()
+                return own_noise()
+            gaps = (scores(run(rows, CleanPasses(self.adapter))) - plain).abs()
             gap, rounding = float(gaps.max()), _ROUNDING[self.adapter.dtype.itemsize] * max(1, float(plain.abs().max()))
             if gap <= rounding:
                 return float(gaps[:, 0].max())
-            noise = float((plain - reshaped(len(chosen))).abs().max())
+            noise = own_noise()
         if not gap <= 10 * noise:
             self.plain_because = f"the fast sweep differed from it by {gap:.2g} in this model"
             del self._plan

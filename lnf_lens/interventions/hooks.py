@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypedDict, Unpack
 
-import torch
 from torch import Tensor
 
 from lnf_lens.errors import LensError
@@ -65,7 +64,7 @@ def transform(
     model: Model, prompts: Prompts, change: Callable[..., Tensor], heads: Heads = None, **options: Unpack[Options]
 ) -> list[Hook]:
     """Set the output to `change(old, example)`: `old` has a row for each edited token, and `example` says whose."""
-    return _recipe("zero", model, prompts, heads, change=change, **options)
+    return _recipe("transform", model, prompts, heads, change=change, **options)
 
 
 def _recipe(
@@ -90,10 +89,7 @@ def _recipe(
         edits = head_edits(mode, check_heads(adapter, every if heads is None else heads), position, source)
     else:
         edits = [layer_edit(mode, component, layer, position) for layer in check_layers(adapter, layers)]
+    edits = [replace(edit, change=change) for edit in edits]
     for edit in edits:
         edit.check(adapter, prompts)
-    writes = resolve([edits], engine, engine.means(edits))[0]
-    if change is not None:
-        examples = torch.arange(len(prompts))[:, None]
-        writes = [replace(write, values=examples, change=change) for write in writes]
-    return Recipe(adapter, prompts, writes, every_step).hooks()
+    return Recipe(adapter, prompts, resolve([edits], engine, engine.means(edits))[0], every_step).hooks()

@@ -16,7 +16,7 @@ from lnf_lens.interventions.engine import Engine, Measured
 from lnf_lens.interventions.metrics import Targets, choose_metrics
 from lnf_lens.interventions.plain import PlainRun
 from lnf_lens.interventions.prompts import Position, Prompts
-from lnf_lens.interventions.recipe import RecipeHook
+from lnf_lens.interventions.recipe import RecipeHook, hooks_for_rows, recipes_in
 from lnf_lens.interventions.sweep import Names
 from lnf_lens.interventions.writes import check_fired
 from lnf_lens.jobs.job import Job
@@ -34,7 +34,7 @@ def intervene(model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Nam
     foil's tokens where those have several.
     """
     adapter, metrics = Engine(model, prompts).adapter, choose_metrics(prompts, metric)
-    recipes = list(dict.fromkeys(hook.recipe for _, hook in hooks if isinstance(hook, RecipeHook)))
+    recipes = recipes_in(hooks)
     if any(not torch.equal(recipe.prompts.tokens, prompts.tokens) for recipe in recipes):
         raise LensError("these hooks were made for other prompts")
     whole_recipes = len(hooks) == sum(len(recipe.hooks()) for recipe in recipes)
@@ -44,7 +44,7 @@ def intervene(model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Nam
     with adapter.inference():
         for rows in batches:
             batch, fired = prompts.take(rows), list[str]()
-            own = [hook for recipe in recipes for hook in recipe.take(torch.tensor(rows)).hooks()] if ours else []
+            own = hooks_for_rows(hooks, torch.tensor(rows)) if ours else []
             watched = [] if ours else _watched(adapter, hooks, fired)
             scores.append(PlainRun(adapter, batch).score_hooks([[], own + watched], Targets.of(batch, metrics)))
             for name, _ in watched:

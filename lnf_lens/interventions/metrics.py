@@ -8,10 +8,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lnf_lens.choices import METRICS
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
-
-METRICS = ("logit_diff", "logprob", "prob", "logit", "accuracy")
 
 
 def choose_metrics(prompts: Prompts, metric: str | Sequence[str] | None) -> tuple[str, ...]:

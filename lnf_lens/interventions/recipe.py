@@ -1,5 +1,6 @@
 """Writes as TransformerLens hooks, for a model that is given `prompts.tokens` and perhaps goes on from them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtyping import Int
@@ -34,6 +35,15 @@ class Recipe:
     def take(self, rows: Int[Tensor, " row"]) -> "Recipe":
         writes = [write.take(rows) for write in self.writes]
         return Recipe(self.adapter, self.prompts.take(rows), writes, self.every_step)
+
+
+def hooks_for_rows(hooks: Sequence[Hook], rows: Int[Tensor, " row"]) -> list[Hook]:
+    """The same recipes, for only some of their prompts."""
+    return [hook for recipe in recipes_in(hooks) for hook in recipe.take(rows).hooks()]
+
+
+def recipes_in(hooks: Sequence[Hook]) -> list[Recipe]:
+    return list(dict.fromkeys(hook.recipe for _, hook in hooks if isinstance(hook, RecipeHook)))
 
 
 class RecipeHook:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, TypeVar
 
+from lnf_lens.choices import HEAD_MODES, LAYER_MODES
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.edits import Edit, Head, Receiver, check_heads, check_layers, layer_edit
 from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
@@ -15,8 +16,6 @@ from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import digest
 from lnf_lens.models.adapter import Adapter, Model
 
-LAYER_MODES = ("zero", "mean", "patch", "restore")
-HEAD_MODES = (*LAYER_MODES, "edge", "edge_patch")
 EFFECTS_FILE = "effects.safetensors"
 
 Names = str | Sequence[str]

@@ -12,10 +12,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from lnf_lens.choices import DTYPES
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.models.devices import pick_device
-
-_DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def load_model(
     `device` defaults to CUDA where there is one; "auto" spreads the model over all GPUs by Accelerate's device map.
     """
     dtype = str(dtype).removeprefix("torch.")
-    check_choice("dtype", dtype, _DTYPES)
+    check_choice("dtype", dtype, DTYPES)
     folder = Path(name).expanduser()
     return load_source(Source(str(folder.resolve()) if folder.is_dir() else str(name), dtype, device, revision))
 

@@ -40,9 +40,9 @@ class Table:
         if not isinstance(frame, pd.DataFrame):
             raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
         names = [tidy_name(name) for name in frame.columns]
-        return cls(frame.set_axis(names, axis=1).reset_index(drop=True), "the frame")._checked(required)
+        return cls(frame.set_axis(names, axis=1).reset_index(drop=True), "the frame").with_columns(required)
 
-    def _checked(self, required: Sequence[str]) -> "Table":
+    def with_columns(self, required: Sequence[str]) -> "Table":
         names = list(self.frame.columns)
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise LensError(f"{self.origin} has more than one column named {repeated[0]!r}")
@@ -51,6 +51,9 @@ class Table:
         if self.frame.empty:
             raise LensError(f"{self.origin} has no rows")
         return self
+
+    def head(self, rows: int | None) -> "Table":
+        return Table(self.frame.iloc[:rows], self.origin)
 
     def texts(self, column: str) -> list[str]:
         """The column as text, with "" for an empty cell or a missing column."""
@@ -77,7 +80,7 @@ def read_table(path: str | Path, required: Sequence[str] = (), is_header: Header
         raise LensError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
     is_header = is_header or (lambda names: set(required) <= set(names))
     try:
-        return _table(path, _readings(path), is_header, required)._checked(required)
+        return _table(path, _readings(path), is_header, required).with_columns(required)
     except (csv.Error, json.JSONDecodeError, python_calamine.CalamineError, RecursionError) as error:
         raise LensError(f"cannot read {path}: {error}") from error
 

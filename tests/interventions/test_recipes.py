@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-
-import lnf_lens as ll
 from support import tiny
 from support.oracle import Oracle
+
+import lnf_lens as ll
 
 
 @pytest.fixture(scope="module")

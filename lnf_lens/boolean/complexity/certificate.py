@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,11 @@ class Certificate:
     def verify(self) -> "Certificate":
         verify(self.to_dict())
         return self
+
+    def tightened(self, other: "Certificate") -> "Certificate":
+        """The better proof of each bound, from this certificate or another of the same function."""
+        below = other if other.lower > self.lower else self
+        return replace(other if other.upper < self.upper else self, lower=below.lower, witness=below.witness)
 
     def encode(self) -> bytes:
         return json.dumps(self.to_dict()).encode() + b"\n"

@@ -1,0 +1,32 @@
+"""`lnf-lens`: arguments in, one library call, files out. Commands import the library only when they run."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from lnf_lens.cli import ablate, complexity, studies
+from lnf_lens.errors import LensError
+
+app = typer.Typer(
+    help="What does each attention head do, and does it matter?",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (ablate.ablate, studies.probe, studies.tense, complexity.certify, complexity.verify, complexity.atlas):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        status = app(arguments, prog_name="lnf-lens", standalone_mode=False)
+    except (LensError, OSError, MemoryError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error) or "out of memory"
+        print(message if message.startswith("Usage:") else f"error: {' '.join(message.splitlines())}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    if status == 130:
+        print("interrupted; run the same command again to resume", file=sys.stderr)
+    sys.exit(status)

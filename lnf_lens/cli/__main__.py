@@ -1,0 +1,4 @@
+from lnf_lens.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""`lnf-lens ablate`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import lnf_lens as ll
+from lnf_lens import limits
+from lnf_lens.choices import DTYPES, HEAD_MODES, METRICS, STYLES, TASKS
+from lnf_lens.cli import options as shared
+from lnf_lens.cli.options import choice, choices, given
+from lnf_lens.errors import LensError
+
+
+def ablate(
+    function: Annotated[str | None, Option(help=f"{shared.FUNCTION_HELP} Default: XOR.")] = None,
+    heads: Annotated[int | None, Option(min=1, max=limits.HEADS, help="Heads to train. Default: 4.")] = None,
+    seeds: shared.Seeds = None,
+    steps: shared.Steps = None,
+    model: Annotated[str | None, Option(help="A language model: a hub name or a local folder.")] = None,
+    data: Annotated[Path | None, Option(help="A prompt table. Default: built-in tense prompts.")] = None,
+    examples: Annotated[
+        int | None, Option(min=1, max=limits.EXAMPLES, help="Use so many prompts. Default: all, or 100 built-in.")
+    ] = None,
+    mode: Annotated[str | None, Option(help=f"Any of {', '.join(HEAD_MODES)}, with commas. Default: zero.")] = None,
+    metric: Annotated[str | None, Option(help=f"Any of {', '.join(METRICS)}, with commas.")] = None,
+    layers: shared.Layers = None,
+    position: Annotated[
+        str | None, Option(help="Named positions or token indices, with commas. Default: last.")
+    ] = None,
+    top: Annotated[int | None, Option(min=0, help="How many heads get a star.")] = None,
+    chat: Annotated[bool | None, Option("--chat", help="Put each prompt in the model's chat template.")] = None,
+    bos: Annotated[
+        bool | None, Option("--bos/--no-bos", help="Start with BOS. Default: as the tokenizer does.")
+    ] = None,
+    verbatim: Annotated[bool | None, Option("--verbatim", help="Join prompt and answer exactly as typed.")] = None,
+    task: shared.Task = None,
+    style: shared.Style = None,
+    dtype: shared.Dtype = None,
+    device: shared.Device = None,
+    revision: shared.Revision = None,
+    out: shared.Out = None,
+    overwrite: shared.Overwrite = False,
+    workers: shared.Workers = None,
+    scheduler: shared.Scheduler = None,
+) -> None:
+    """Which heads matter, in a Boolean model or in a language model?"""
+    places = position and [int(p) if re.fullmatch("-?[0-9]+", p) else p.lower() for p in shared.listed(position)]
+    sweep = given(mode=choices("mode", mode, HEAD_MODES), metric=choices("metric", metric, METRICS))
+    sweep |= given(layers=shared.layer_list(layers), position=places, top=top)
+    training = given(function=function, heads=heads, seeds=seeds, steps=steps)
+    loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
+    built_in = given(task=choice("task", task, TASKS), style=choice("style", style, STYLES))
+
+    if model is None:
+        _refuse(
+            loading | built_in | given(data=data, examples=examples, chat=chat, bos=bos, verbatim=verbatim),
+            "needs --model",
+        )
+        parsed = ll.BooleanFunction.parse(training.pop("function", "x1 ^ x2"))
+        place = out or shared.default_place("ablate", parsed.name, [parsed.name, parsed.truth_table, training, sweep])
+        job = shared.make_job(place, overwrite, workers, scheduler)
+        shared.finish(ll.ablate_function(parsed, **training, **sweep, job=job), job)
+        return
+
+    from lnf_lens.tables.read import read_table
+
+    _refuse(training, "is for Boolean functions, not with --model")
+    _refuse(built_in if data else given(verbatim=verbatim), "is not for --data" if data else "needs --data")
+    table = read_table(data, ("prompt", "answer")).head(examples) if data else None
+    lm = ll.load_model(model, **loading)
+    if table:
+        prompts = ll.Prompts.from_frame(lm, table, prepend_bos=bos, **given(chat=chat, verbatim=verbatim))
+    else:
+        prompts = ll.tense_prompts(
+            lm, prepend_bos=bos, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
+        )
+    place = out or shared.default_place("ablate", model, [shared.model_identity(lm), prompts.fingerprint(), sweep])
+    job = shared.make_job(place, overwrite, workers, scheduler)
+    shared.finish(ll.ablate_model(lm, prompts, **sweep, job=job), job)
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for name in options:
+        raise LensError(f"--{name} {reason}")

@@ -1,0 +1,27 @@
+"""Greedy continuations of prompts, with or without hook recipes."""
+
+from collections.abc import Sequence
+
+from lnf_lens.errors import check_range
+from lnf_lens.interventions.prompts import Prompts
+from lnf_lens.interventions.recipe import hooks_for_rows
+from lnf_lens.models.adapter import Hook, Model, adapt
+from lnf_lens.progress import progress_bar
+
+_BATCH_TOKENS = 2048
+
+
+def continuations(model: Model, prompts: Prompts, tokens: int, recipes: Sequence[Hook] = ()) -> list[str]:
+    """Each prompt's next `tokens` as text. A batch has one length, since `HookedTransformer.generate` takes no mask."""
+    adapter, texts = adapt(model), [""] * len(prompts)
+    check_range("the count of new tokens", tokens, 1, adapter.n_ctx - int(prompts.lengths.max()))
+    with adapter.inference(), progress_bar("generating", len(prompts)) as bar:
+        for length in prompts.lengths.unique().tolist():
+            for rows in (prompts.lengths == length).nonzero()[:, 0].split(max(1, _BATCH_TOKENS // length)):
+                given = prompts.take(rows).tokens.to(adapter.device)
+                with adapter.hooked(hooks_for_rows(recipes, rows)):
+                    ids = model.generate(given, max_new_tokens=tokens, do_sample=False, verbose=False)
+                for row, new in zip(rows.tolist(), ids[:, given.shape[1] :], strict=True):
+                    texts[row] = model.tokenizer.decode(new, skip_special_tokens=True)
+                bar.update(len(rows))
+    return texts

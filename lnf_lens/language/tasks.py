@@ -1,0 +1,124 @@
+"""Tense-transfer prompts: a sentence, then its paraphrase up to the tensed verb."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lnf_lens import limits
+from lnf_lens.choices import STYLES, TASKS
+from lnf_lens.errors import check_choice, check_range
+from lnf_lens.interventions.prompts import Prompts
+from lnf_lens.language.grammar import OTHER_TENSE, TENSES, is_regular
+from lnf_lens.language.sentences import Pair, generate_pairs, read_pairs, worked_examples
+from lnf_lens.models.adapter import Model
+
+_REQUESTS = {
+    "active_to_passive": "Rewrite this sentence in the passive voice",
+    "passive_to_active": "Rewrite this sentence in the active voice",
+    "same_verb": "Rewrite this sentence with the same verb",
+}
+Sentences = str | Path | pd.DataFrame | None
+Example = tuple[Pair, str]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str = TASKS[0]
+    style: str = STYLES[0]
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.name, TASKS)
+        check_choice("style", self.style, STYLES)
+
+    def examples(self, count: int, seed: int = 0, sentences: Sentences = None) -> tuple[list[Example], int]:
+        """Up to `count` (pair, tense) examples, the halves of a pair side by side, and the count of unusable pairs."""
+        check_range("examples", count, 1, limits.EXAMPLES)
+        wanted = math.ceil(count / 2)
+        if sentences is None:
+            pairs, unusable = generate_pairs(self.name, wanted, seed), 0
+        else:
+            pairs, unusable = read_pairs(sentences, self.name)
+            pairs = [pairs[k] for k in np.sort(np.random.default_rng(seed).permutation(len(pairs))[:wanted])]
+        return [(pair, tense) for pair in pairs for tense in TENSES][:count], unusable
+
+    def _opening(self) -> str:
+        if self.style == "chat":
+            return f"{_REQUESTS[self.name]}, and keep its meaning: "
+        shown = worked_examples(self.name) if self.style == "few_shot" else []
+        lines = [f"Sentence: {pair.source.text(t)}\nParaphrase: {pair.paraphrase.text(t)}\n\n" for pair, t in shown]
+        return "".join([*lines, "Sentence: "])
+
+    def table(self, examples: Sequence[Example], until: str = "verb") -> pd.DataFrame:
+        """A prompt table. The paraphrase stops at its "start", before its "verb", or "after" that verb."""
+        opening, groups, rows = self._opening(), dict[Pair, int](), []
+        for pair, tense in examples:
+            other, source = OTHER_TENSE[tense], pair.source
+            cells = self._cells(pair, tense, opening, until)
+            counterfactual = {f"counterfactual_{k}": v for k, v in self._cells(pair, other, opening, until).items()}
+            counterfactual["counterfactual"] = counterfactual.pop("counterfactual_prompt")
+            answers = {"answer": pair.paraphrase.form(tense), "foil": pair.paraphrase.form(other)}
+            labels = {
+                "group": groups.setdefault(pair, len(groups)),
+                "tense": tense,
+                "verb": source.lemma,
+                "regular": is_regular(source.lemma),
+                "number": "plural" if source.plural else "singular",
+                "voice": "passive" if source.passive else "active",
+                "sentence": source.text(tense),
+            }
+            rows.append(cells | (answers if until == "verb" else {"answer": "the"}) | counterfactual | labels)
+        return pd.DataFrame(rows)
+
+    def _cells(self, pair: Pair, tense: str, opening: str, until: str) -> dict[str, Any]:
+        source, paraphrase = pair.source, pair.paraphrase
+        request = opening + source.text(tense) + ("" if self.style == "chat" else "\nParaphrase: ")
+        reply = {"start": "", "verb": paraphrase.before, "after": paraphrase.before + paraphrase.form(tense)}[until]
+        cells: dict[str, Any] = {"prompt": (request + reply).rstrip(" ")}
+        if self.style == "chat":
+            cells = {"prompt": request, "reply_start": reply}
+        cells |= {"source": source.form(tense), "source_start": len(opening + source.before)}
+        cells |= {"position_src_sentence": source.text(tense), "position_src_sentence_start": len(opening)}
+        if until == "after":
+            at = len(request + paraphrase.before)
+            cells |= {"position_gen_verb": paraphrase.form(tense), "position_gen_verb_start": at}
+        return cells
+
+    def prompts(self, model: Model, examples: Sequence[Example], until: str = "verb", **options: Any) -> Prompts:
+        prompts = Prompts.from_frame(model, self.table(examples, until), chat=self.style == "chat", **options)
+        return replace(_with_positions(prompts), counterfactual=_with_positions(prompts.paired()))
+
+
+def _with_positions(prompts: Prompts) -> Prompts:
+    locate = prompts.locate
+    pre_verb = locate("gen_verb[0]").roll(-1, 1) if "gen_verb" in prompts.spans else locate("last")
+    spans = {
+        "src_verb_tok": locate("source"),
+        "pre_verb_src": locate("source[0]").roll(-1, 1),
+        "after_src_verb": (locate("source[-1]").roll(1, 1).cumsum(1) > 0) & (pre_verb.cumsum(1) == 0),
+        "pre_verb_gen": pre_verb,
+    }
+    return replace(prompts, spans=prompts.spans | spans)
+
+
+def tense_prompts(
+    model: Model,
+    task: str = TASKS[0],
+    examples: int = 100,
+    *,
+    style: str = STYLES[0],
+    seed: int = 0,
+    sentences: Sentences = None,
+    prepend_bos: bool | None = None,
+) -> Prompts:
+    """Past and present minimal pairs, each half the other's counterfactual, with the other tense as the foil.
+
+    The positions are `src_verb_tok` (also the `source`), `pre_verb_src`, `src_sentence`, `after_src_verb` (up to the
+    last token) and `pre_verb_gen` (the last). `sentences` is your own table, or a Prime-LM file.
+    """
+    chosen = Task(task, style)
+    return chosen.prompts(model, chosen.examples(examples, seed, sentences)[0], prepend_bos=prepend_bos)

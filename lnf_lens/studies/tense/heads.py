@@ -1,0 +1,118 @@
+"""Which heads carry the tense, and do they read it from the source verb?"""
+
+import numpy as np
+import pandas as pd
+
+from lnf_lens.interventions.edges import EdgeTable, attention_row
+from lnf_lens.interventions.statistics import estimate
+from lnf_lens.language.probes import folds_by_group
+from lnf_lens.report import figures
+from lnf_lens.report.display import head_name, with_interval
+from lnf_lens.report.page import Section
+from lnf_lens.studies.study import Study
+from lnf_lens.studies.tense.setting import Setting
+
+_MODES = ["patch", "zero", "mean"]
+_ROW_EXAMPLES = 20
+
+
+def heads(setting: Setting) -> Study:
+    table, writer = setting.edges, setting.writer
+    effects = table.effects.select(mode=_MODES)
+    edges = table.to_frame().assign(name=list(map(head_name, table.heads)), patch_drop=table.drops("patch").mean(0))
+    reader = table.heads[int(edges["attention"].argmax())]
+    ranked = edges.sort_values("patch_drop", ascending=False)
+    featured = list(dict.fromkeys([*(table.heads[k] for k in ranked.index[:2]), reader]))
+    indices = [table.heads.index(head) for head in featured]
+
+    by_tense = effects.summary(by="tense")
+    shown = by_tense.merge(edges.loc[indices, ["layer", "head"]])
+    shown = shown.pivot(index=["layer", "head", "metric"], columns=["mode", "tense"], values="drop").sort_index(axis=1)
+    shown.columns = [f"{mode}, {tense}" for mode, tense in shown.columns]
+    carriers = Section(
+        "Which heads carry the tense?",
+        [_writer_finding(table, ranked.index[:3])],
+        [
+            effects.select(metric="logit_diff").plot(),
+            "Drops of the featured heads, by the source's tense:",
+            shown.reset_index(),
+        ],
+    )
+
+    per_example = table.per_example()
+    histogram = per_example.merge(edges.loc[indices, ["layer", "head", "name"]])
+    first = setting.prompts.take(range(min(_ROW_EXAMPLES, len(setting.prompts))))
+    rows = [attention_row(setting.model, first, head, job=setting.job) for head in featured]
+    verdict, test = dissociation(table)
+    columns = [
+        "name",
+        "attention",
+        "patch_drop",
+        "full_drop",
+        "edge_drop",
+        "edge_over_full",
+        "frac_norm",
+        "edge_patch_drop",
+    ]
+    readers = Section(
+        "Do they read it from the source verb?",
+        [verdict, *(_edge_finding(edges.iloc[table.heads.index(head)]) for head in dict.fromkeys([writer, reader]))],
+        [
+            table.plot("patch_drop"),
+            pd.concat([ranked.head(6), edges.nlargest(3, "attention")]).drop_duplicates("name")[columns],
+            figures.histograms(histogram, "attention", "attention to the source verb", "examples", "name"),
+            *(row.plot(last=20) for row in rows),
+        ],
+    )
+    tables = {"heads": effects.summary(), "heads_by_tense": by_tense, "edges": edges, "edges_by_example": per_example}
+    tables["dissociation"] = test
+    tables["attention_rows"] = pd.concat([row.to_frame().assign(head=head_name(row.head)) for row in rows])
+    return Study("", [carriers, readers], tables)
+
+
+def _writer_finding(table: EdgeTable, top: pd.Index) -> str:
+    def drop(mode: str, index: int) -> str:
+        return with_interval(*estimate(table.drops(mode)[:, index], table.effects.examples["group"]))
+
+    others = " and ".join(f"{head_name(table.heads[k])} ({drop('patch', k)})" for k in top[1:])
+    most_zero = int(table.drops("zero").mean(0).argmax())
+    return (
+        f"The writer is {head_name(table.heads[top[0]])}: patching it from the opposite tense lowers the logit "
+        f"difference by {drop('patch', top[0])}, zeroing it by {drop('zero', top[0])} and mean-ablating it by "
+        f"{drop('mean', top[0])}. Next come {others or 'no others'}. Zero ablation alone would pick "
+        f"{head_name(table.heads[most_zero])}, whose patch drop is {drop('patch', most_zero)}."
+    )
+
+
+def _edge_finding(row: pd.Series) -> str:
+    attention, ratio, patched = (
+        with_interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+        for name in ("attention", "edge_over_full", "edge_patch_drop")
+    )
+    return (
+        f"{row['name']} gives the source verb {attention} of its attention, with Edge/Full {ratio} and frac_norm "
+        f"{row['frac_norm']:.2f}. Patching that edge alone drops {patched}, of the whole head's {row['patch_drop']:.2f}."
+    )
+
+
+def dissociation(table: EdgeTable) -> tuple[str, pd.DataFrame]:
+    """Choose the top-attention and top-patching heads on half of the verbs, and compare them on the other half."""
+    examples, patch = table.effects.examples, table.drops("patch")
+    choosing = folds_by_group(examples["verb"], 2) == 0
+    reader, writer = (int(np.argmax(values[choosing].mean(0))) for values in (table.attention, patch))
+    groups = examples["group"][~choosing]
+    attention = estimate(table.attention[~choosing, reader] - table.attention[~choosing, writer], groups)
+    effect = estimate(patch[~choosing, writer] - patch[~choosing, reader], groups)
+    holds, names = bool(attention[1] > 0 and effect[1] > 0), [head_name(table.heads[k]) for k in (reader, writer)]
+    rows = [(*names, holds, "attention", *attention), (*names, holds, "patch drop", *effect)]
+    test = pd.DataFrame(rows, columns=["reader", "writer", "holds", "quantity", "difference", "low", "high"])
+    if reader == writer:
+        return (
+            f"The dissociation does not hold: {names[0]} leads in both attention and patching on half of the verbs.",
+            test,
+        )
+    return (
+        f"The dissociation {'holds' if holds else 'does not hold'}: on held-out verbs, the top-attention head {names[0]} "
+        f"attends {with_interval(*attention)} more to the source verb than the top-patching head {names[1]}, whose "
+        f"patch drop is {with_interval(*effect)} larger."
+    ), test

@@ -1,0 +1,172 @@
+"""Where the tense can be read off, and whether the source verb and the generated verb encode it alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from lnf_lens.interventions.statistics import estimate
+from lnf_lens.language.activations import residuals
+from lnf_lens.language.probes import Probe, cosine, folds_by_group, held_out, weight_similarity
+from lnf_lens.language.tasks import Sentences, Task
+from lnf_lens.report import figures
+from lnf_lens.report.display import with_interval
+from lnf_lens.report.page import Section
+from lnf_lens.studies.study import Study
+from lnf_lens.studies.tense.concentration import concentration
+from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting, labels
+
+_SITES = {"source verb": "src_verb_tok[-1]", "pre_verb_gen": "pre_verb_gen", "generated verb": "gen_verb[-1]"}
+_PIECES = {"first": "src_verb_tok[0]", "last": "src_verb_tok[-1]", "mean": "src_verb_tok"}
+
+
+@dataclass(frozen=True)
+class _Data:
+    """`streams[position]` is [layer, example, d_model]."""
+
+    streams: dict[str, np.ndarray]
+    labels: pd.DataFrame
+
+    @classmethod
+    def read(cls, setting: Setting, task: Task, sentences: Sentences) -> "_Data":
+        prompts = task.prompts(setting.model, task.examples(4 * setting.size, setting.seed, sentences)[0], "after")
+        pieces = [side.locate("source").sum(1).numpy() for side in (prompts, prompts.paired())]
+        frame = labels(prompts).assign(fewest_pieces=np.minimum(*pieces), most_pieces=np.maximum(*pieces))
+        wanted = [*_SITES.values(), *(_PIECES.values() if task.name == "same_verb" else [])]
+        return cls(residuals(setting.model, prompts, dict.fromkeys(wanted)), frame)
+
+    @property
+    def past(self) -> np.ndarray:
+        return (self.labels["tense"] == "past").to_numpy()
+
+    @property
+    def folds(self) -> np.ndarray:
+        return folds_by_group(self.labels["verb"])
+
+    def scored(self, right: np.ndarray, among: np.ndarray | slice = slice(None)) -> tuple[float, float, float]:
+        return estimate(right, self.labels["verb"].to_numpy()[among])
+
+    def transfer(self, train: np.ndarray, x: np.ndarray, test: np.ndarray, tested_on: np.ndarray) -> tuple[float, ...]:
+        return self.scored(Probe.fit(x[train], self.past[train]).right(tested_on[test], self.past[test]), test)
+
+    def has_verbs(self, *subsets: np.ndarray) -> bool:
+        return all(self.labels["verb"][subset].nunique() >= LEAST_VERBS for subset in subsets)
+
+
+def probes(setting: Setting) -> Study:
+    own = same = _Data.read(setting, setting.task, setting.sentences)
+    if setting.task.name != "same_verb" or setting.sentences is not None:
+        same = _Data.read(setting, Task("same_verb", setting.task.style), None)
+    middle = (setting.adapter.n_layers + 1) // 2
+    # Thousands of small solves, which threads only slow down.
+    with threadpool_limits(1, "blas"):
+        parts = [
+            _by_layer(own, middle),
+            _similarity(same, middle),
+            _pieces(same, middle),
+            concentration(setting, middle),
+        ]
+    return Study.join("", parts)
+
+
+def _share(table: pd.DataFrame, **wanted: object) -> str:
+    rows = table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+    return (
+        with_interval(*rows.iloc[0][["accuracy", "low", "high"]], ".0%")
+        if len(rows)
+        else "not measured (too few verbs)"
+    )
+
+
+def _by_layer(data: _Data, middle: int) -> Study:
+    regular, shuffled = data.labels["regular"].to_numpy(), np.random.default_rng(0).permutation(data.past)
+    rows = []
+    for site, position in _SITES.items():
+        for layer, x in enumerate(data.streams[position]):
+            rows.append((site, layer, "held-out verbs", *data.scored(held_out(x, data.past, data.folds))))
+            rows.append((site, layer, "shuffled labels", *data.scored(held_out(x, shuffled, data.folds))))
+            if data.has_verbs(regular, ~regular):
+                rows.append((site, layer, "regular to irregular", *data.transfer(regular, x, ~regular, x)))
+    table = pd.DataFrame(rows, columns=["position", "layer", "test", "accuracy", "low", "high"])
+    findings = [
+        f"At {site}, layer {middle}, a probe gets {_share(table, position=site, layer=middle, test='held-out verbs')} of "
+        f"held-out verbs right. The embedding alone gives {_share(table, position=site, layer=0, test='held-out verbs')}, "
+        f"shuffled labels {_share(table, position=site, layer=middle, test='shuffled labels')}, and regular-to-irregular "
+        f"transfer {_share(table, position=site, layer=middle, test='regular to irregular')}."
+        for site in _SITES
+    ]
+    plots = [
+        figures.lines(part, "layer", "accuracy", f"accuracy at {site}", "test")
+        for site, part in table.groupby("position", sort=False)
+    ]
+    note = "Layer 0 is the embedding, and layer k the stream after k blocks. Sentences quote the middle layer, fixed beforehand."
+    return Study("", [Section("Where can the tense be read off?", findings, [note, *plots])], {"probes": table})
+
+
+def _similarity(data: _Data, middle: int) -> Study:
+    weights, transfers, distances = [], [], []
+    streams = zip(data.streams[_SITES["source verb"]], data.streams[_SITES["generated verb"]], strict=True)
+    for layer, (source, generated) in enumerate(streams):
+        splits = weight_similarity(source, generated, data.past, data.labels["verb"])
+        weights += [(layer, name, values.mean(), values.min(), values.max()) for name, values in splits.items()]
+        for name, one, other in (
+            ("source to generated", source, generated),
+            ("generated to source", generated, source),
+        ):
+            transfers.append((layer, name, *data.scored(held_out(one, data.past, data.folds, other))))
+        centre = (source.mean(0) + generated.mean(0)) / 2
+        # Rolling by a whole pair gives another verb in the same tense.
+        for name, other in (("same example", generated), ("another verb", np.roll(generated, 2, axis=0))):
+            distances.append((layer, name, *data.scored(cosine(source - centre, other - centre))))
+    weight, distance = (
+        pd.DataFrame(rows, columns=["layer", "of", "cosine", "low", "high"]) for rows in (weights, distances)
+    )
+    transfer = pd.DataFrame(transfers, columns=["layer", "test", "accuracy", "low", "high"])
+    at = {
+        row.of: with_interval(row.cosine, row.low, row.high)
+        for row in pd.concat([weight, distance]).itertuples()
+        if row.layer == middle
+    }
+    findings = [
+        f"On the same-verb task at layer {middle}, the source-verb and generated-verb probes have a cosine of "
+        f"{at['cosine']}, between a floor of {at['floor']} and a split-half ceiling of {at['ceiling']} (ranges over "
+        f"splits). The source's probe gets {_share(transfer, layer=middle, test='source to generated')} right at the "
+        f"generated verb, and the reverse {_share(transfer, layer=middle, test='generated to source')}.",
+        f"The two verbs' centred representations have a cosine of {at['same example']}, against {at['another verb']} "
+        "for another verb in the same tense.",
+    ]
+    plots = [
+        figures.lines(weight, "layer", "cosine", "cosine of the probes' weights", "of"),
+        figures.lines(transfer, "layer", "accuracy", "accuracy at the other position", "test"),
+        figures.lines(distance, "layer", "cosine", "cosine of the representations", "of"),
+    ]
+    tables = {"probe_cosines": weight, "probe_transfer": transfer, "representation_cosines": distance}
+    return Study("", [Section("Is it the same direction at both verbs?", findings, list(plots))], tables)
+
+
+def _pieces(data: _Data, middle: int) -> Study:
+    """Verbs that are split in one tense only are left out, since being split would give their tense away."""
+    title = "Do split verbs encode it the same way?"
+    single, split = (data.labels["most_pieces"] == 1).to_numpy(), (data.labels["fewest_pieces"] > 1).to_numpy()
+    if not data.has_verbs(single, split):
+        return Study("", [Section(title, ["Too few verbs are one token, or several, in both tenses to compare."])])
+    rows = []
+    for layer, whole in enumerate(data.streams[_PIECES["last"]]):
+        right = held_out(whole[single], data.past[single], data.folds[single])
+        rows.append((layer, "one-token verbs", *data.scored(right, single)))
+        rows += [
+            (layer, name, *data.transfer(single, whole, split, data.streams[at][layer])) for name, at in _PIECES.items()
+        ]
+    table = pd.DataFrame(rows, columns=["layer", "piece", "accuracy", "low", "high"])
+    shares = {name: _share(table, layer=middle, piece=name) for name in table["piece"].unique()}
+    finding = (
+        f"A probe trained on one-token verbs at layer {middle} gets {shares['one-token verbs']} of held-out ones right. On "
+        f"{data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the last piece, "
+        f"{shares['first']} from the first and {shares['mean']} from their mean."
+    )
+    return Study(
+        "",
+        [Section(title, [finding], [figures.lines(table, "layer", "accuracy", "accuracy", "piece")])],
+        {"probe_pieces": table},
+    )
