@@ -1,12 +1,13 @@
 import functools
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import tiny
 
 import lnf_lens as ll
+from support import tiny
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,18 +35,24 @@ def lm(tiny_model):
     return tiny_model("llama")
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("LNF_LENS_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or shutil.which("google-chrome") or unavailable("needs chromium on the PATH")
+
+
 @pytest.fixture(scope="session")
 def pretrained():
-    """Loads a real model. Where none can be had the test skips, unless LNF_LENS_REQUIRE_MODELS is set."""
 
     @functools.cache
     def load(name):
         try:
             return ll.load_model(name, device="cpu")
         except ll.LensError as error:
-            if os.environ.get("LNF_LENS_REQUIRE_MODELS"):
-                raise
-            pytest.skip(f"needs the pretrained model {name}, which could not be downloaded: {error}")
+            unavailable(f"needs the pretrained model {name}, which could not be downloaded: {error}")
 
     return load
 

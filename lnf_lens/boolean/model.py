@@ -73,7 +73,9 @@ def read_model(model: Any, bits: int | None = None) -> tuple[Terms, Weights]:
     with_biases = Weights(
         pad(weights.W_E, (0, 1), value=1.0),
         pad(weights.W_pos, (0, 1)),
-        *(torch.cat([W, b[:, :, None]], dim=2) for W, b in ((weights.W_Q, b_Q / scale), (W_K, b_K), (W_V, b_V))),
+        torch.cat([weights.W_Q, b_Q[:, :, None] / scale], dim=2),
+        torch.cat([W_K, b_K[:, :, None]], dim=2),
+        torch.cat([W_V, b_V[:, :, None]], dim=2),
         pad(W_O, (0, 1)),
         pad(W_U, (0, 0, 0, 1)),
         b_U + b_O @ W_U[0],

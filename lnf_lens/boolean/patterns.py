@@ -21,7 +21,7 @@ _LOG10_FLOOR = -300.0
 
 
 def without_constants(lnf: LNF) -> LNF:
-    """The same function with every b moved into c and every d made 1. Its A is (A − (b/d)C)/d, which is not arbitrary."""
+    """The same function with every b moved into c and every d made 1. Its A, (A − (b/d)C)/d, is not arbitrary."""
     at_origin = lnf.contributions([[0] * lnf.bits])[0]
     return replace(lnf, v=lnf.v - at_origin[:, None], c=lnf.c + at_origin.sum()).normalized()
 
@@ -40,7 +40,7 @@ def head_patterns(lnf: LNF) -> pd.DataFrame:
     log_b, log_d = lnf.signed_logs.log[:, [lnf.bits]], lnf.signed_logs.log[:, -1:]
     vectors = {"a_over_b": slopes(lnf, "A"), "c_over_d": slopes(lnf, "C"), "invariant_a": slopes(invariant, "A")}
     columns = {"c_sign": vectors["c_over_d"][0].sum(1).sign().long()}
-    for (name, (unit, peak)), below in zip(vectors.items(), (log_b, log_d, 0), strict=True):
+    for (name, (unit, peak)), below in zip(vectors.items(), (log_b, log_d, torch.zeros(())), strict=True):
         ratios = ((unit @ x[1:].T).abs().log() + peak - below) / math.log(10)
         ratios = ratios.nan_to_num(_LOG10_FLOOR, -_LOG10_FLOOR, _LOG10_FLOOR)
         columns |= {f"log10_least_{name}": ratios.amin(1), f"log10_spread_{name}": ratios.amax(1) - ratios.amin(1)}

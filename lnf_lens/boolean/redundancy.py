@@ -51,7 +51,9 @@ class Redundancy(Shown):
     def flips(self, mode: str = "mean") -> pd.DataFrame:
         """A row for each head and each input that its ablation gets wrong."""
         heads, inputs = self.flipped(mode).T.nonzero()
-        return pd.DataFrame({"head": heads, "input": [input_label(index, self.function.bits) for index in inputs]})
+        return pd.DataFrame(
+            {"head": heads, "input": [input_label(index, self.function.bits) for index in inputs.tolist()]}
+        )
 
     @cached_property
     def _kept(self) -> Bool[np.ndarray, "subset head"]:

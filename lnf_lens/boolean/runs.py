@@ -28,7 +28,7 @@ from lnf_lens.report.display import Shown
 
 RUNS_FILE = "runs.safetensors"
 # A shard's weights and activations number about this many: enough to hide Python, few enough to stay in cache.
-_SHARD_VALUES = 2**19
+_SHARD_VALUES = 2**20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +104,8 @@ class Runs(Shown):
     def lnf(self, seed: int | None = None, function: FunctionLike | None = None) -> LNF:
         """The same as `LNF.from_model(self.model(seed))`, without building the model."""
         row = self._row(seed, function)
-        return LNF(*(term[row] for term in self.terms), Weights(*(weight[row : row + 1] for weight in self.weights)))
+        log_s, v, c = (term[row] for term in self.terms)
+        return LNF(log_s, v, c, Weights(*(weight[row : row + 1] for weight in self.weights)))
 
     def untrained(self) -> "Runs":
         """The same runs before their first step."""

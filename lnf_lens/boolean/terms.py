@@ -4,7 +4,7 @@ A model on n bits meets only 2n+1 embedded tokens: a 0 at each position, a 1 at 
 `token` axis is in that order. A head is its attention logit `log_s` and its readout value `v` for each of them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Shaped
@@ -38,16 +38,34 @@ def token_terms(weights: Weights) -> Terms:
     W_E, W_pos, W_Q, W_K, W_V, W_O, W_U, b_U = weights
     tokens = torch.cat([W_E[:, :1] + W_pos[:, :-1], W_E[:, 1:2] + W_pos[:, :-1], W_E[:, 2:] + W_pos[:, -1:]], dim=1)
     query, readout = tokens[:, -1], W_U[..., 1] - W_U[..., 0]
-    key_direction = _times_vector(W_K, _times_vector(W_Q.mT, query[:, None]))
-    value_direction = _times_vector(W_V, _times_vector(W_O, readout[:, None]))
+    query_row, readout_row = (vector[:, None, None].expand(-1, W_Q.shape[1], -1, -1) for vector in (query, readout))
+    key_direction = _Product.apply(_Product.apply(query_row, W_Q, False), W_K, True)[:, :, 0]
+    value_direction = _Product.apply(_Product.apply(readout_row, W_O, True), W_V, True)[:, :, 0]
     log_s, v = (torch.cat([key_direction, value_direction], dim=1) @ tokens.mT).chunk(2, dim=1)
     return Terms(log_s, v, (query * readout).sum(-1) + b_U[:, 1] - b_U[:, 0])
 
 
-def _times_vector(
-    matrix: Float[Tensor, "run head row column"], vector: Float[Tensor, "run #head column"]
-) -> Float[Tensor, "run head row"]:
-    return (matrix * vector[:, :, None]).sum(-1)
+class _Product(torch.autograd.Function):
+    """`row @ matrix`, or `row @ matrix.mT`, for a matrix that is a leaf.
+
+    Its gradient is added straight into `matrix.grad`. A fresh tensor each step would cost more in page faults than
+    all the arithmetic.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, row: Tensor, matrix: Tensor, transposed: bool) -> Tensor:
+        ctx.save_for_backward(row, matrix)
+        ctx.transposed = transposed
+        return row @ (matrix.mT if transposed else matrix)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        row, matrix = ctx.saved_tensors
+        outer = (gradient.mT, row) if ctx.transposed else (row.mT, gradient)
+        if matrix.grad is None:
+            matrix.grad = torch.zeros_like(matrix)
+        matrix.grad.addcmul_(*outer)
+        return gradient @ (matrix if ctx.transposed else matrix.mT), None, None
 
 
 def presence(x: Shaped[Tensor, "input bit"]) -> Float[Tensor, "input token"]:
@@ -70,7 +88,9 @@ def head_outputs(
     saturated = relative.detach().amin(-1) < -_SAFE_SPREAD
     any_saturated = bool(saturated.any())
     s = (relative.masked_fill(saturated[..., None], 0) if any_saturated else relative).exp()
-    outputs = ((s * v) @ present.T) / (s @ present.T)
+    # A product for each run: in one large product, a row's rounding depends on its place among the others.
+    sums = torch.cat([s * v, s], dim=-2) @ present.T.expand(*s.shape[:-2], -1, -1)
+    outputs = torch.div(*sums.chunk(2, dim=-2))
     if any_saturated:
         exact = (attention(relative[saturated], present) * v[saturated][:, None]).sum(-1)
         outputs = outputs.index_put((saturated,), exact)

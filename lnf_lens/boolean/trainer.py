@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from lnf_lens.boolean.recipe import Recipe
 from lnf_lens.boolean.terms import Terms, Weights, head_outputs, presence, token_terms
 from lnf_lens.progress import progress_bar
 
-# Vectorised kernels round differently in a tensor's tail, and training amplifies that. With whole vectors and one
-# thread there is no tail, so a run doesn't depend on its neighbours.
+# Vectorised kernels round differently in a tail, and training amplifies that until a run depends on its neighbours.
+# So the runs fill whole vectors, at most two threads split the weights (between runs), and one scores the cube.
 RUN_MULTIPLE = 16
 INPUT_BLOCK = 4096
 _ATTENTION_WEIGHTS = ("W_E", "W_pos", "W_Q", "W_K")
@@ -46,8 +47,8 @@ def descend(
     final = Weights(*(weight.clone() for weight in start))
     margins = torch.zeros(len(tables), dtype=torch.float64, device=device)
     steps = torch.zeros_like(step_limits)
-    stack = _Stack(start, tables, step_limits, recipe)
-    with _one_thread(), torch.enable_grad(), progress_bar("training steps", int(step_limits.max())) as bar:
+    stack = _Stack(_with_even_widths(start), tables, step_limits, recipe)
+    with _threads(2), torch.enable_grad(), progress_bar("training steps", int(step_limits.max())) as bar:
         for step in range(int(step_limits.max()) + 1):
             least = stack.backward(blocks)
             finished = stack.running & ((least >= recipe.margin) | (stack.step_limits <= step))
@@ -55,13 +56,20 @@ def descend(
                 runs = stack.runs[finished]
                 margins[runs], steps[runs] = least[finished], step
                 for kept, weight in zip(final, stack.weights, strict=True):
-                    kept[runs] = weight.detach()[finished]
+                    kept[runs] = weight.detach()[finished][tuple(map(slice, kept.shape))]
                 stack.running &= ~finished
                 if not stack.running.any():
                     break
             stack.step()
             bar.update()
     return final, margins, steps
+
+
+def _with_even_widths(weights: Weights) -> Weights:
+    """MKL rounds by a matrix's alignment, which an odd size varies from run to run. The added zeros get no gradient."""
+    width, d_head = (size % 2 for size in weights.W_Q.shape[2:])
+    padding = [*[(0, width)] * 2, *[(0, d_head, 0, width)] * 3, (0, width, 0, d_head), (0, 0, 0, width), (0, 0)]
+    return Weights(*map(torch.nn.functional.pad, weights, padding))
 
 
 class _Stack:
@@ -88,15 +96,15 @@ class _Stack:
 
     def backward(self, blocks: Sequence[Float[Tensor, "input token"]]) -> Float[Tensor, " run"]:
         """Leave each run's gradient on its weights, and return its least margin."""
-        terms = token_terms(self.weights)
-        least = []
-        for number, (present, signs) in enumerate(zip(blocks, self.signs.split(INPUT_BLOCK, dim=1), strict=True), 1):
-            margins = signs * (head_outputs(terms.log_s, terms.v, present).sum(1) + terms.c[:, None])
-            loss = -torch.nn.functional.logsigmoid(margins).sum() / self.signs.shape[1]
-            if number == 1 and self.recipe.penalty:
-                loss = loss + self._penalty(terms)
-            loss.backward(retain_graph=number < len(blocks))
-            least.append(margins.detach().amin(1))
+        from_weights = token_terms(self.weights)
+        terms, least = Terms(*(term.detach().requires_grad_() for term in from_weights)), list[Tensor]()
+        with _threads(1):
+            for present, signs in zip(blocks, self.signs.split(INPUT_BLOCK, dim=1), strict=True):
+                margins = signs * (head_outputs(terms.log_s, terms.v, present).sum(1) + terms.c[:, None])
+                loss = -torch.nn.functional.logsigmoid(margins).sum() / self.signs.shape[1]
+                (loss if least or not self.recipe.penalty else loss + self._penalty(terms)).backward()
+                least.append(margins.detach().amin(1))
+        torch.autograd.backward(from_weights, [term.grad for term in terms])
         return torch.stack(least).amin(0)
 
     def _penalty(self, terms: Terms) -> Float[Tensor, ""]:
@@ -107,11 +115,14 @@ class _Stack:
     @torch.no_grad()
     def step(self) -> None:
         recipe = self.recipe
-        state = [list(self.weights), [weight.grad for weight in self.weights], *self.moments]
+        gradients = cast(list[Tensor], [weight.grad for weight in self.weights])
         split = len(_ATTENTION_WEIGHTS)
         for group, rate in ((slice(split), recipe.attention_rate), (slice(split, None), recipe.rate)):
             adam(
-                *(tensors[group] for tensors in state),
+                list(self.weights[group]),
+                gradients[group],
+                exp_avgs=self.moments[0][group],
+                exp_avg_sqs=self.moments[1][group],
                 max_exp_avg_sqs=[],
                 state_steps=self.counts[group],
                 fused=True,
@@ -123,16 +134,16 @@ class _Stack:
                 eps=1e-8,
                 maximize=False,
             )
-        for weight in self.weights:
-            weight.grad = None
+        for gradient in gradients:
+            gradient.zero_()
         if len(self.running) - int(self.running.sum()) >= RUN_MULTIPLE:
             self._drop_finished()
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def _threads(most: int) -> Iterator[None]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(min(threads, most))
     try:
         yield
     finally:

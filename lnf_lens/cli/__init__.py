@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from lnf_lens.cli import ablate, complexity, studies
+from lnf_lens.cli import ablate, benchmark, complexity, studies
 from lnf_lens.errors import LensError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (ablate.ablate, studies.probe, studies.tense, complexity.certify, complexity.verify, complexity.atlas):
     app.command()(command)
+app.command()(benchmark.benchmark)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

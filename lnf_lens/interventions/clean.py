@@ -21,14 +21,14 @@ _SHARED_BYTES = 2**31
 class Nodes(NamedTuple):
     """Tokens as a tree: the prompt, then the answer's branch, then the foil's, then padding."""
 
-    index: Int[Tensor, "example node"]
+    number: Int[Tensor, "example node"]
     position: Int[Tensor, "example node"]
     # 0 in the prompt, 1 in the answer, 2 in the foil.
     branch: Int[Tensor, "example node"]
 
     def at(self, index: Int[Tensor, "example slot"]) -> "Nodes":
         """Indices past the end give padding that no real token can see."""
-        clamped = index.clamp(max=self.index.shape[1] - 1)
+        clamped = index.clamp(max=self.number.shape[1] - 1)
         return Nodes(index, self.position.gather(1, clamped), self.branch.gather(1, clamped))
 
     def columns(self, span: slice) -> "Nodes":
@@ -36,7 +36,7 @@ class Nodes(NamedTuple):
 
     def sees(self, keys: "Nodes") -> Bool[Tensor, "example query key"]:
         same_branch = (keys.branch[:, None] == 0) | (keys.branch[:, None] == self.branch[..., None])
-        return (keys.index[:, None] <= self.index[..., None]) & same_branch
+        return (keys.number[:, None] <= self.number[..., None]) & same_branch
 
 
 def token_tree(prompts: Prompts) -> tuple[Int[Tensor, "example node"], Nodes]:
@@ -98,12 +98,12 @@ class CleanPass:
     def extender(self, layer: int, reach: int) -> Extend:
         """Puts the first `reach` clean keys and values before a block's new ones."""
         passes = [(self.header, reach), (self, reach - self.start)]
-        past = [(run.keys[layer], run.values[layer], count) for run, count in passes if run and count > 0]
+        past = [(run.keys[layer][:, :, :n], run.values[layer][:, :, :n]) for run, n in passes if run and n > 0]
 
         def extend(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             keys, values = (
-                torch.cat([*(part[k][:, :, : part[2]].expand(len(new), -1, -1, -1) for part in past), new], dim=2)
-                for k, new in ((0, keys), (1, values))
+                torch.cat([*(part[k].expand(len(new), -1, -1, -1) for part in past), new], dim=2)
+                for k, new in enumerate((keys, values))
             )
             return keys, values
 

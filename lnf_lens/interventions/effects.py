@@ -226,4 +226,4 @@ class Effects(Shown):
     def load(cls, path: str | Path) -> "Effects":
         arrays, details = load_arrays(path, "effects")
         examples = pd.DataFrame(details.pop("examples"), index=arrays.pop("example"))
-        return cls(pd.DataFrame(details.pop("variants")), examples, **arrays, **details)
+        return cls(pd.DataFrame(details.pop("variants")), examples, arrays["clean"], arrays["intervened"], **details)

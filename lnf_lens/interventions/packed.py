@@ -100,7 +100,7 @@ class PackedRun:
         queries = self._nodes.at(torch.arange(ends[-1]) - shifts[:, owner])
         reach = int(starts.max())
         past: Nodes = self._nodes.columns(slice(reach))
-        sees_clean = queries.sees(past) & (past.index[:, None] < starts[:, owner, None])
+        sees_clean = queries.sees(past) & (past.number[:, None] < starts[:, owner, None])
         visible = torch.cat([sees_clean, queries.sees(queries) & (owner[:, None] == owner)], dim=2)
         key_positions = torch.cat([past.position, queries.position], dim=1)
         layouts = [Layout(shift, shift + reach, start) for shift, start in zip(shifts.T, starts.T, strict=True)]
@@ -125,12 +125,12 @@ class PackedRun:
             return activation
 
         names = [*{*edits, *readers}]
-        resid = clean.resid_at(pack[0].layer, queries.index[:, :0])
+        resid = clean.resid_at(pack[0].layer, queries.number[:, :0])
         with adapter.hooked((name, partial(visit, name)) for name in names):
             for layer in range(pack[0].layer, top + 1):
                 size = ends[sum(member.layer <= layer for member in pack)]
                 if size > resid.shape[1]:
-                    joining = clean.resid_at(layer, queries.index[:, resid.shape[1] : size])
+                    joining = clean.resid_at(layer, queries.number[:, resid.shape[1] : size])
                     resid = torch.cat([resid, joining.to(resid.device)], dim=1)
                 keys = slice(reach + size)
                 extend = clean.extender(layer, reach)

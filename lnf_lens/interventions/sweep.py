@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 from lnf_lens.choices import HEAD_MODES, LAYER_MODES
 from lnf_lens.errors import LensError, check_choice
@@ -21,7 +21,6 @@ EFFECTS_FILE = "effects.safetensors"
 Names = str | Sequence[str]
 Positions = Position | Sequence[Position]
 Layers = int | Iterable[int] | None
-Item = TypeVar("Item")
 
 
 def sweep_heads(
@@ -162,8 +161,8 @@ def chosen_heads(adapter: Adapter, layers: Layers, heads: Iterable[Head] | None)
     return chosen
 
 
-def _listed(value: Item | Sequence[Item]) -> list[Item]:
-    listed: list[Any] = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+def _listed(value: Any) -> list[Any]:
+    listed = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
     if not listed:
         raise LensError("an empty list leaves nothing to sweep")
     return list(dict.fromkeys(listed))

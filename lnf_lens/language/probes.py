@@ -83,6 +83,6 @@ def weight_similarity(one: Features, other: Features, y: Labels, groups: pd.Seri
         half = folds_by_group(groups, 2, split) == 0
         (a, b), (c, d) = ([Probe.fit(x[part], y[part]).weights for part in (half, ~half)] for x in (one, other))
         shuffled = Probe.fit(other[~half], np.random.default_rng(split).permutation(y[~half])).weights
-        ceiling = np.sqrt(max(cosine(a, b), 0) * max(cosine(c, d), 0))
+        ceiling = np.sqrt(cosine(a, b).clip(0) * cosine(c, d).clip(0))
         rows.append(((cosine(a, d) + cosine(b, c)) / 2, ceiling, abs(cosine(a, shuffled))))
     return pd.DataFrame(rows, columns=["cosine", "ceiling", "floor"], dtype=float)

@@ -38,7 +38,7 @@ class Steer:
     """A `change` for `hooks.transform` on the residual stream.
 
     At strength 1, erase moves a token to the middle, flip reflects it in the middle, and add moves it one gap towards
-    the tense that its example doesn't have. With `control`, the same distance is moved along that seed's random direction.
+    the tense that its example doesn't have. With `control`, it moves as far along that seed's random direction.
     """
 
     direction: Direction

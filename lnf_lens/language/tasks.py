@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ _REQUESTS = {
     "passive_to_active": "Rewrite this sentence in the active voice",
     "same_verb": "Rewrite this sentence with the same verb",
 }
-Sentences = str | Path | pd.DataFrame | None
+Sentences: TypeAlias = str | Path | pd.DataFrame | None
 Example = tuple[Pair, str]
 
 

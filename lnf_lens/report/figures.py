@@ -3,7 +3,7 @@
 import html
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from plotly.subplots import make_subplots
 
 from lnf_lens.report.display import visible
 
-Figure = go.Figure
+Figure: TypeAlias = go.Figure
 _COLOURS = qualitative.D3
 _STAR = {"symbol": "star", "color": "gold", "line": {"color": "black", "width": 1}}
 
@@ -126,7 +126,7 @@ def histograms(frame: pd.DataFrame, x: str, label: str, counted: str, colour: st
     for name, part in _groups(frame, [colour]):
         figure.add_histogram(x=part[x], name=name, opacity=0.6, bingroup="shared", nbinsx=40)
     layout = {"xaxis_title": label, "yaxis_title": counted, "legend_title": colour, "showlegend": True}
-    return _styled(figure, barmode="overlay", colorway=_COLOURS, **layout)
+    return _styled(figure, 400, barmode="overlay", colorway=_COLOURS, **layout)
 
 
 def token_bars(frame: pd.DataFrame, rows: dict[str, str], title: str) -> Figure:

@@ -154,7 +154,8 @@ def _model_findings(effects: Effects, top: int) -> list[str]:
     ]
     if "significant" in summary:
         findings.append(
-            f"{int(summary['significant'].sum()):,} of {len(summary):,} effects can be told from zero on these {units:,} "
-            f"independent prompts or groups, allowing for testing every head. Stars go to the largest {top} of those."
+            f"{int(summary['significant'].sum()):,} of {len(summary):,} effects can be told from zero on these "
+            f"{units:,} independent prompts or groups, allowing for testing every head. Stars go to the largest "
+            f"{top} of those."
         )
     return findings

@@ -33,7 +33,8 @@ class Study:
 
     @property
     def figures(self) -> list[Figure]:
-        return [item for section in self.sections for item in section.evidence if isinstance(item, Figure)]
+        evidence = (item for section in self.sections for item in section.evidence)
+        return [item for item in evidence if not isinstance(item, str | pd.DataFrame)]
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(section.title, finding) for section in self.sections for finding in section.findings]

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import tiny
-from support.oracle import Oracle
 
 import lnf_lens as ll
 from lnf_lens.models.hooked import build_hooked
+from support import tiny
+from support.oracle import Oracle
 
 MODES = ["zero", "mean", "patch", "restore", "edge", "edge_patch"]
 HEADS = [(0, 1), (1, 2), (2, 3)]

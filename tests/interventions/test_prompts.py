@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
-from support import tiny
 
 import lnf_lens as ll
+from support import tiny
 
 
 def make(lm, chat=False, **cells):

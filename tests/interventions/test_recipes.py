@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from support import tiny
-from support.oracle import Oracle
 
 import lnf_lens as ll
+from support import tiny
+from support.oracle import Oracle
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import tiny
-from support.oracle import Oracle
 from transformers import AutoTokenizer
 
 import lnf_lens as ll
@@ -17,6 +15,8 @@ from lnf_lens.interventions.engine import Engine
 from lnf_lens.interventions.writes import Tap
 from lnf_lens.models.adapter import adapt
 from lnf_lens.models.bridge import BridgeAdapter
+from support import tiny
+from support.oracle import Oracle
 
 
 @pytest.fixture

@@ -27,7 +27,10 @@ OTHERS = {
     "opt": {**SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 32},
     "bert": {**SHAPE, "architectures": ["BertForMaskedLM"]},
 }
-CHAT = "{{ bos_token }}{% for m in messages %}user: {{ m.content | trim }}\n{% endfor %}{% if add_generation_prompt %}model:\n{% endif %}"
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}user: {{ m.content | trim }}\n{% endfor %}"
+    "{% if add_generation_prompt %}model:\n{% endif %}"
+)
 WORDS = "The the nurse pilot box map was is were are carried carries finds found by a A big"
 
 

@@ -26,9 +26,8 @@ def certify_many(bits: int, codes: Codes) -> Arrays:
     with threadpool_limits(1):
         tables = tables_of(codes, bits)
         lower = _LowerBounds(tables, bits)
-        solutions = {
-            row: np.empty((0, 2 * bits + 2), np.int64) for row in np.flatnonzero(tables.all(1) | ~tables.any(1))
-        }
+        constant = np.flatnonzero(tables.all(1) | ~tables.any(1)).tolist()
+        solutions: dict[int, np.ndarray] = {row: np.empty((0, 2 * bits + 2), np.int64) for row in constant}
         lower.raise_eagerly(np.flatnonzero(tables.any(1) & ~tables.all(1)), 0)
         random, heads = np.random.default_rng(int(codes[0])), 0
         while unsolved := [row for row in range(len(codes)) if row not in solutions]:

@@ -123,11 +123,15 @@ class _Search:
             if not self._searching():
                 return
             if self.best is not None and turn % 3 == 0:
-                while self._searching() and not self._attempt(self.best.without_head(self.random.integers(self.upper))):
+                while self._searching() and not self._attempt(self._best_less_one()):
                     pass
             else:
-                heads = most if turn % 3 == 1 else self.random.integers(self.lower[0], most + 1)
+                heads = most if turn % 3 == 1 else int(self.random.integers(self.lower[0], most + 1))
                 self._attempt(Fits.random(self.signs[None], heads, self.random), gain=0.02 if heads == most else 0.1)
+
+    def _best_less_one(self) -> Fits:
+        assert self.best is not None
+        return self.best.without_head(int(self.random.integers(self.upper)))
 
     def _attempt(self, fit: Fits, gain: float = 0.02) -> float:
         """Run one fit until it succeeds or stalls, and return its loss: 0 just where it succeeded."""

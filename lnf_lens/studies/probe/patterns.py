@@ -12,9 +12,9 @@ from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study
 
 _METHOD = (
-    f"≫ means more than {MUCH_GREATER:g} times, on every x ≠ 0. “Along” means a cosine beyond ±0.9. A head is needed if "
-    "mean-ablating it flips an input. A, and so |A·x|/|b|, moves with the arbitrary constant; Ã does not. C < 0 forces "
-    "|C·x| < d. Intervals count each seed once."
+    f"≫ means more than {MUCH_GREATER:g} times, on every x ≠ 0. “Along” means a cosine beyond ±0.9. A head is needed "
+    "if mean-ablating it flips an input. A, and so |A·x|/|b|, moves with the arbitrary constant; Ã does not. C < 0 "
+    "forces |C·x| < d. Intervals count each seed once."
 )
 
 
@@ -23,8 +23,8 @@ def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> St
     for recipe in minimal:
         for runs in (minimal[recipe], spare[recipe]):
             for seed in runs.solved_seeds:
-                needed = Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean").any(0)
-                kinds = ["needed" if head else "redundant" for head in needed]
+                flipped = Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean")
+                kinds = ["needed" if head.any() else "redundant" for head in flipped.T]
                 frames.append(
                     head_patterns(runs.lnf(seed)).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds)
                 )

@@ -79,14 +79,15 @@ def _exact(runs: Runs) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     per_run, per_head, flips = [], [], []
     for seed in runs.solved_seeds:
         analysis = Redundancy(runs.lnf(seed), runs.functions[0])
-        row = {"seed": seed, "spare_alone": int((~analysis.flipped("mean").any(0)).sum())}
+        row: dict[str, object] = {"seed": seed, "spare_alone": int((~analysis.flipped("mean").any(0)).sum())}
         for refit in REFITS:
             sets = analysis.smallest_sets(refit)
             row |= {f"fewest_{refit}": len(sets[0]), f"sets_{refit}": " ".join(map(str, map(list, sets)))}
-        per_run.append(row | {"spare_together": runs.heads - row["fewest_mean"]})
+        per_run.append(row)
         per_head.append(analysis.to_frame().assign(seed=seed))
         flips += [analysis.flips(mode).assign(seed=seed, ablation=mode) for mode in _PROBES]
-    return pd.DataFrame(per_run), pd.concat(per_head), pd.concat(flips)
+    sets = pd.DataFrame(per_run)
+    return sets.assign(spare_together=runs.heads - sets["fewest_mean"]), pd.concat(per_head), pd.concat(flips)
 
 
 def spare_heads(by_recipe: dict[str, Runs], job: Job) -> Study:

@@ -78,7 +78,8 @@ def _hypothesis_finding(setting: Setting) -> str:
         verdict = "so it picks most of the tense up where upstream heads and MLPs put it"
     else:
         verdict = "so it mostly reads the verb itself" if low > 0.5 else "which doesn't settle where it reads most"
-    return f"The edge from the source verb carries {with_interval(share, low, high, '.0%')} of the writer's patch drop, {verdict}."
+    carried = with_interval(share, low, high, ".0%")
+    return f"The edge from the source verb carries {carried} of the writer's patch drop, {verdict}."
 
 
 def _path_name(into: str, position: str) -> str:

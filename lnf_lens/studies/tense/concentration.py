@@ -18,7 +18,7 @@ _ENOUGH = 0.9
 
 
 def concentration(setting: Setting, layer: int) -> Study:
-    """At the source's full stop, which is the same token whatever the tense, number and voice, with no worked examples."""
+    """Zero-shot, at the source's full stop, which is the same token whatever the tense, number and voice."""
     tasks = [Task(name, "zero_shot") for name in ("active_to_passive", "passive_to_active")]
     examples = [example for task in tasks for example in task.examples(2 * setting.size, setting.seed)[0]]
     prompts = tasks[0].prompts(setting.model, examples, "start")
@@ -48,4 +48,5 @@ def _finding(feature: str, layer: int, table: pd.DataFrame) -> str:
         row = enough.iloc[0] if len(enough) else part.iloc[-1]
         accuracy = with_interval(row["accuracy"], row["low"], row["high"], ".0%")
         needs.append(f"{'' if len(enough) else 'more than '}{row['best_k']} {unit} ({accuracy})")
-    return f"To read {feature} with {_ENOUGH:.0%} accuracy at the source's end, layer {layer}, takes {', or '.join(needs)}."
+    task = f"To read {feature} with {_ENOUGH:.0%} accuracy at the source's end, layer {layer},"
+    return f"{task} takes {', or '.join(needs)}."

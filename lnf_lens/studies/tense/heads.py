@@ -91,7 +91,8 @@ def _edge_finding(row: pd.Series) -> str:
     )
     return (
         f"{row['name']} gives the source verb {attention} of its attention, with Edge/Full {ratio} and frac_norm "
-        f"{row['frac_norm']:.2f}. Patching that edge alone drops {patched}, of the whole head's {row['patch_drop']:.2f}."
+        f"{row['frac_norm']:.2f}. Patching that edge alone drops {patched}, of the whole head's "
+        f"{row['patch_drop']:.2f}."
     )
 
 
@@ -112,7 +113,7 @@ def dissociation(table: EdgeTable) -> tuple[str, pd.DataFrame]:
             test,
         )
     return (
-        f"The dissociation {'holds' if holds else 'does not hold'}: on held-out verbs, the top-attention head {names[0]} "
-        f"attends {with_interval(*attention)} more to the source verb than the top-patching head {names[1]}, whose "
-        f"patch drop is {with_interval(*effect)} larger."
+        f"The dissociation {'holds' if holds else 'does not hold'}: on held-out verbs, the top-attention head "
+        f"{names[0]} attends {with_interval(*attention)} more to the source verb than the top-patching head "
+        f"{names[1]}, whose patch drop is {with_interval(*effect)} larger."
     ), test

@@ -47,7 +47,9 @@ class _Data:
     def scored(self, right: np.ndarray, among: np.ndarray | slice = slice(None)) -> tuple[float, float, float]:
         return estimate(right, self.labels["verb"].to_numpy()[among])
 
-    def transfer(self, train: np.ndarray, x: np.ndarray, test: np.ndarray, tested_on: np.ndarray) -> tuple[float, ...]:
+    def transfer(
+        self, train: np.ndarray, x: np.ndarray, test: np.ndarray, tested_on: np.ndarray
+    ) -> tuple[float, float, float]:
         return self.scored(Probe.fit(x[train], self.past[train]).right(tested_on[test], self.past[test]), test)
 
     def has_verbs(self, *subsets: np.ndarray) -> bool:
@@ -72,11 +74,10 @@ def probes(setting: Setting) -> Study:
 
 def _share(table: pd.DataFrame, **wanted: object) -> str:
     rows = table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
-    return (
-        with_interval(*rows.iloc[0][["accuracy", "low", "high"]], ".0%")
-        if len(rows)
-        else "not measured (too few verbs)"
-    )
+    if rows.empty:
+        return "not measured (too few verbs)"
+    row = rows.iloc[0]
+    return with_interval(row["accuracy"], row["low"], row["high"], ".0%")
 
 
 def _by_layer(data: _Data, middle: int) -> Study:
@@ -89,19 +90,22 @@ def _by_layer(data: _Data, middle: int) -> Study:
             if data.has_verbs(regular, ~regular):
                 rows.append((site, layer, "regular to irregular", *data.transfer(regular, x, ~regular, x)))
     table = pd.DataFrame(rows, columns=["position", "layer", "test", "accuracy", "low", "high"])
-    findings = [
-        f"At {site}, layer {middle}, a probe gets {_share(table, position=site, layer=middle, test='held-out verbs')} of "
-        f"held-out verbs right. The embedding alone gives {_share(table, position=site, layer=0, test='held-out verbs')}, "
-        f"shuffled labels {_share(table, position=site, layer=middle, test='shuffled labels')}, and regular-to-irregular "
-        f"transfer {_share(table, position=site, layer=middle, test='regular to irregular')}."
-        for site in _SITES
-    ]
+    findings = [_site_finding(table[table["position"] == site], site, middle) for site in _SITES]
     plots = [
         figures.lines(part, "layer", "accuracy", f"accuracy at {site}", "test")
         for site, part in table.groupby("position", sort=False)
     ]
-    note = "Layer 0 is the embedding, and layer k the stream after k blocks. Sentences quote the middle layer, fixed beforehand."
+    note = "Layer 0 is the embedding, and layer k the stream after k blocks. The middle layer was chosen beforehand."
     return Study("", [Section("Where can the tense be read off?", findings, [note, *plots])], {"probes": table})
+
+
+def _site_finding(table: pd.DataFrame, site: str, middle: int) -> str:
+    return (
+        f"At {site}, layer {middle}, a probe gets {_share(table, layer=middle, test='held-out verbs')} of held-out "
+        f"verbs right. The embedding alone gives {_share(table, layer=0, test='held-out verbs')}, shuffled labels "
+        f"{_share(table, layer=middle, test='shuffled labels')}, and regular-to-irregular transfer "
+        f"{_share(table, layer=middle, test='regular to irregular')}."
+    )
 
 
 def _similarity(data: _Data, middle: int) -> Study:
@@ -161,8 +165,8 @@ def _pieces(data: _Data, middle: int) -> Study:
     table = pd.DataFrame(rows, columns=["layer", "piece", "accuracy", "low", "high"])
     shares = {name: _share(table, layer=middle, piece=name) for name in table["piece"].unique()}
     finding = (
-        f"A probe trained on one-token verbs at layer {middle} gets {shares['one-token verbs']} of held-out ones right. On "
-        f"{data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the last piece, "
+        f"A probe trained on one-token verbs at layer {middle} gets {shares['one-token verbs']} of held-out ones "
+        f"right. On {data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the last piece, "
         f"{shares['first']} from the first and {shares['mean']} from their mean."
     )
     return Study(

@@ -25,9 +25,10 @@ _DOSES = [("erase", 1), ("flip", 1), ("flip", 2), ("add", 1), ("add", 2), ("add"
 _LAYERS = 6
 _MOST_EXAMPLES = 40
 _METHOD = (
-    "The direction is the past's mean less the present's at the source verb, on other verbs than those tested. A flip is "
-    "a greedy continuation of the prefix that gives the verb in the other tense. Each random control moves every token "
-    "as far, along a random direction."
+    "The direction is the past's mean less the present's at the source verb, on other verbs than those tested. A flip "
+    "is a greedy continuation of the prefix that gives the verb in the other tense. Each random control moves every "
+    "token as far, along a random direction. The best layer and strength are picked on these same examples, which "
+    "flatters them."
 )
 
 
@@ -48,9 +49,8 @@ def steering(setting: Setting) -> Study:
     real = grid[grid["direction"] == "tense"].sort_values(
         ["flipped", "strength"], ascending=[False, True], kind="stable"
     )
-    findings = [
-        f"Unsteered, {with_interval(*estimate(measured.clean['accuracy'] > 0, groups), '.0%')} of {len(prompts)} continuations have the other tense."
-    ]
+    unsteered = with_interval(*estimate(measured.clean["accuracy"] > 0, groups), ".0%")
+    findings = [f"Unsteered, {unsteered} of {len(prompts)} continuations have the other tense."]
     findings += [_finding(grid, row) for row in real.drop_duplicates(["scope", "operation"]).sort_index().index]
 
     best = real.index[0]
@@ -84,7 +84,7 @@ def _name(row: pd.Series) -> str:
 
 
 def _finding(grid: pd.DataFrame, row: int) -> str:
-    real, control = (with_interval(*grid.loc[k, ["flipped", "low", "high"]], ".0%") for k in (row, row + 1))
+    real, control = (with_interval(r.flipped, r.low, r.high, ".0%") for r in grid.loc[row : row + 1].itertuples())
     return f"The best {_name(grid.loc[row])}, flips {real}; a random direction flips {control}."
 
 

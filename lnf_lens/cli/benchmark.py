@@ -1,0 +1,39 @@
+"""`lnf-lens benchmark`."""
+
+import inspect
+from importlib import import_module
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lnf_lens.cli.options import choices
+
+_HOMES = {
+    **dict.fromkeys(("sweep", "peers", "memory", "tense"), "sweep"),
+    **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
+    **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
+    "everything": "everything",
+}
+
+
+def benchmark(
+    names: Annotated[str, Argument(help=f"Any of {', '.join(_HOMES)}, with commas.")] = "trainer,sweep",
+    model: Annotated[str, Option(help="The language model.")] = "openai-community/gpt2",
+) -> None:
+    """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
+    for name in choices("benchmark", names, tuple(_HOMES)) or []:
+        measure = getattr(import_module(f"lnf_lens.studies.benchmark.{_HOMES[name]}"), name)
+        print(f"\n{name}: {measure.__doc__}")
+        header: list[str] = []
+        for row in measure(model) if inspect.signature(measure).parameters else measure():
+            if list(row) != header:
+                print(_line(header := list(row)))
+            print(_line([_cell(value) for value in row.values()]), flush=True)
+
+
+def _cell(value: object) -> str:
+    return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

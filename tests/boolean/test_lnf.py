@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import lnf_lens as ll
+from support.boolean import model_scores, random_model
+
+seeds, bit_counts, head_counts = st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 4)
+sharpnesses = st.sampled_from([0.1, 1.0, 30.0, 300.0, 5000.0])
+
+
+def assert_close(ours, theirs, size):
+    assert float((torch.as_tensor(ours) - theirs).abs().max()) <= 1e-9 * float(size.abs().max())
+
+
+@given(seeds, bit_counts, head_counts, sharpnesses, st.booleans(), st.sampled_from([1, 2]))
+def test_scores_equal_the_models_and_survive_a_round_trip(seed, bits, heads, sharpness, scaled, logits):
+    model = random_model(seed, bits, heads, sharpness, use_attn_scale=scaled, d_vocab_out=logits)
+    lnf, expected = ll.LNF.from_model(model), model_scores(model, bits)
+    rebuilt = lnf.to_model()
+    assert lnf.admissible().all()
+    for scores in (
+        lnf.score(),
+        lnf.normalized().score(),
+        model_scores(rebuilt, bits),
+        ll.LNF.from_model(rebuilt).score(),
+    ):
+        assert_close(scores, expected, expected)
+    assert np.isfinite(lnf.to_frame().drop(columns="term")).all(axis=None)
+
+
+@given(seeds, bit_counts, head_counts, sharpnesses, st.data())
+def test_closed_forms_equal_what_hooks_measure(seed, bits, heads, sharpness, data):
+    model, function = random_model(seed, bits, heads, sharpness), ll.BooleanFunction.parse(f"random:{bits}:{seed}")
+    flip, source = (data.draw(st.integers(0, bits - 1)) for _ in range(2))
+    prompts = ll.Prompts.from_function(function, flip=f"x{flip + 1}", source=f"x{source + 1}")
+    lnf, signs = ll.LNF.from_model(model), torch.tensor(function.signs)[:, None]
+    for mode in ("zero", "mean", "patch", "edge"):
+        expected = signs * lnf.score_drops(mode, flip=[flip], source=[source])
+        effects = ll.sweep_heads(model, prompts, mode)
+        assert effects.path == "fast"
+        assert_close(effects.drop, expected, lnf.score())
+        recipe = getattr(ll.hooks, mode)(model, prompts, [(0, heads - 1)])
+        assert_close(ll.intervene(model, prompts, recipe).drop, expected[:, -1:], lnf.score())
+
+
+@given(seeds, bit_counts, head_counts)
+def test_coefficients_give_the_score_and_survive_a_round_trip(seed, bits, heads):
+    model = random_model(seed, bits, heads)
+    lnf = ll.LNF.from_model(model)
+    assume((lnf.log_s.amax(1) - lnf.log_s.amin(1)).max() < 10)
+    x = torch.tensor(ll.BooleanFunction.parse(f"and:{bits}").inputs).double()
+    assert_close(lnf.c + ((x @ lnf.A.T + lnf.b) / (x @ lnf.C.T + lnf.d)).sum(1), model_scores(model, bits), lnf.score())
+    for rebuilt in (lnf, ll.LNF.from_coefficients(lnf.A, lnf.b, lnf.C, lnf.d, lnf.c)):
+        again = ll.LNF.from_model(rebuilt.to_model())
+        for name in "AbCdc":
+            assert_close(getattr(again, name), getattr(lnf, name), getattr(lnf, name))
+
+
+def test_the_formula_as_written_fails_on_saturated_heads():
+    model = random_model(0, sharpness=5000.0)
+    lnf = ll.LNF.from_model(model)
+    assert (lnf.log_s.amax(1) - lnf.log_s.amin(1)).min() > 1000
+    assert not (lnf.A / lnf.C).isfinite().all()
+    beyond = lnf.to_frame().query("log10_scale != 0")
+    assert set(beyond["value"]) <= {-1, 1} and beyond["log10_scale"].abs().max() > 308
+    assert "e+" in lnf._repr_html_() and "<mfrac>" in lnf._repr_html_()
+
+
+def test_the_circuits_and_float32():
+    model = random_model(1, dtype=torch.float32, use_attn_scale=False)
+    lnf = ll.LNF.from_model(model)
+    torch.testing.assert_close(lnf.score().float(), model_scores(model, 3))
+    torch.testing.assert_close(lnf.QK.float(), model.QK.AB[0].detach())
+    torch.testing.assert_close(lnf.OV.float(), model.OV.AB[0].detach())
+    torch.testing.assert_close(lnf.A, lnf.S[:, 1] * lnf.V[:, 1] - lnf.S[:, 0] * lnf.V[:, 0])
+    assert lnf.normalized().d.tolist() == pytest.approx([1] * 3)
+
+
+@pytest.mark.parametrize("A", [[2, 5], [-1, -3], [0, 0]])
+def test_heads_with_a_constant_denominator(A):
+    model = ll.LNF.from_coefficients([A], [1], [[0, 0]], [4], 0.5).to_model()
+    assert model_scores(model, 2).tolist() == pytest.approx([0.5 + (a + 1) / 4 for a in (0, A[1], A[0], sum(A))])
+
+
+@pytest.mark.parametrize(
+    ("A", "C", "d", "message"),
+    [
+        ([1, 1], [1, -1], 3, "entries of C"),
+        ([1, 1], [1, 0], 1, "entries of C"),
+        ([1, 1], [-1, -1], 2, "not positive"),
+        ([1, -1], [0, 0], 1, "entries of A"),
+    ],
+)
+def test_inadmissible_coefficients(A, C, d, message):
+    with pytest.raises(ll.LensError, match=message):
+        ll.LNF.from_coefficients([A], [0], [C], [d], 0)
+
+
+def test_a_refusal_gives_every_reason():
+    options = {"n_layers": 2, "attn_only": False, "act_fn": "relu", "normalization_type": "LN"}
+    with pytest.raises(ll.LensError, match=r"2 layers.*MLP.*layer norm.*rotary"):
+        ll.LNF.from_model(random_model(0, positional_embedding_type="rotary", **options))

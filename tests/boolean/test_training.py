@@ -1,0 +1,103 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lnf_lens as ll
+from lnf_lens.boolean import trainer
+from support.boolean import model_scores
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"), [("default", {}), ("published", {}), ("default", {"d_head": 3, "logit_bound": 0.5})]
+)
+def test_it_follows_a_plain_hooked_transformer_and_adam(recipe, options, monkeypatch):
+    monkeypatch.setattr(trainer, "INPUT_BLOCK", 4)
+    function = ll.BooleanFunction.parse("x1 ^ (x2 & ~x3)")
+    runs = ll.train(function, 3, [5], recipe=recipe, steps=50, margin=math.inf, **options)
+    model, r, prompts = runs.untrained().model(5), runs.recipe, ll.Prompts.from_function(function)
+    start = model.W_Q.clone()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    slow = {name for name in trained if name.endswith(("W_E", "W_pos", "W_Q", "W_K"))}
+    groups = [
+        {"params": [weight], "lr": r.attention_rate if name in slow else r.rate} for name, weight in trained.items()
+    ]
+    optimiser, seen = torch.optim.Adam(groups, betas=(r.beta1, r.beta2)), {}
+    watch = [("blocks.0.attn.hook_attn_scores", lambda scores, hook: seen.update(scores=scores[:, :, -1]))]
+    for _ in range(50):
+        optimiser.zero_grad()
+        logits = model.run_with_hooks(prompts.tokens, fwd_hooks=watch)[:, -1]
+        # The inputs 000 and 111 between them have every distinct token.
+        scores = torch.cat([seen["scores"][0], seen["scores"][-1, :, :-1]], dim=1)
+        excess = ((scores - scores.mean(1, keepdim=True)).abs() - r.logit_bound).relu()
+        (
+            torch.nn.functional.cross_entropy(logits, prompts.answers[:, 0]) + r.penalty * excess.square().mean()
+        ).backward()
+        optimiser.step()
+    torch.testing.assert_close(runs.model(5).state_dict(), model.state_dict(), atol=1e-8, rtol=0)
+    assert (model.W_Q - start).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("spec", "heads", "options"),
+    [("parity:3", 3, {}), ("parity:4", 4, {"recipe": "published"}), ("random:9", 3, {"width": 5})],
+)
+def test_a_seed_does_not_depend_on_its_neighbours_or_on_threads(spec, heads, options):
+    threads, options = torch.get_num_threads(), {"steps": 200, **options}
+    try:
+        torch.set_num_threads(3)
+        crowd = ll.train([spec, f"or:{spec[-1]}"], heads, 40, **options)
+        torch.set_num_threads(1)
+        alone = ll.train(spec, heads, [37, 2], **options)
+    finally:
+        torch.set_num_threads(threads)
+    for seed in (37, 2):
+        torch.testing.assert_close(alone.model(seed).state_dict(), crowd.model(seed, spec).state_dict(), atol=0, rtol=0)
+
+
+def test_margins_are_those_of_the_real_model():
+    runs = ll.train("x1 ^ x2", 2, 6, margin=3.0)
+    for row in runs.to_frame().itertuples():
+        assert row.margin == pytest.approx(
+            float((model_scores(runs.model(row.seed), 2) * torch.tensor([-1, 1, 1, -1])).min())
+        )
+        assert row.solved and row.margin >= 3
+    earlier = ll.train("x1 ^ x2", 2, [0], margin=3.0, steps=int(runs.steps[0]) - 1)
+    assert earlier.margins[0] < 3
+    assert (runs.prolonged(3).steps == 3 * runs.steps).all()
+
+
+@pytest.mark.parametrize(("bits", "least"), [(2, 0.9), (3, 0.9), (4, 0.9), (5, 0.3)])
+def test_the_default_recipe_solves_parity(bits, least):
+    assert ll.train(f"parity:{bits}", bits, 64).to_frame().solved.mean() >= least
+
+
+def test_one_head_never_solves_xor():
+    with pytest.raises(ll.LensError, match=r"none of 8 seeds solved x1 \^ x2 with 1 head"):
+        ll.train("x1 ^ x2", 1, 8, steps=300).model()
+
+
+def test_runs_save_and_load(tmp_path):
+    runs = ll.train(["0110", "0001"], 2, [4, 9])
+    runs.save(tmp_path / "runs.safetensors")
+    loaded = ll.load(tmp_path / "runs.safetensors")
+    pd.testing.assert_frame_equal(loaded.coefficients(), runs.coefficients())
+    pd.testing.assert_frame_equal(loaded.to_frame(), runs.to_frame())
+    own = loaded.coefficients().query("function == '0001' and seed == 9 and term == 'A'")
+    np.testing.assert_allclose(own["value"], ll.LNF.from_model(runs.model(9, "0001")).normalized().A.flatten())
+
+
+@pytest.mark.parametrize(
+    "options", [{"heads": 0}, {"seeds": 10**9}, {"seeds": [-1]}, {"width": 1024, "seeds": 5000}, {"lr": 1}]
+)
+def test_bad_training_is_refused(options):
+    with pytest.raises(ll.LensError):
+        ll.train("0110", **{"heads": 2, **options})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_follows_the_cpu():
+    on_gpu, on_cpu = (ll.train("parity:3", 3, 20, steps=50, device=device) for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu.margins, on_cpu.margins, atol=1e-5)
