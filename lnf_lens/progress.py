@@ -7,6 +7,8 @@ from tqdm import tqdm
 
 def progress_bar(label: str, total: float) -> tqdm:
     """A bar that appears only if the work outlasts a second, and clears itself."""
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    # A notebook paints its standard error red, as if something had failed.
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    stream, hidden = (sys.stdout, False) if in_notebook else (sys.stderr, None)
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    return tqdm(desc=label, total=total, disable=not watched, delay=1, leave=False, bar_format=layout)
+    return tqdm(desc=label, total=total, file=stream, disable=hidden, delay=1, leave=False, bar_format=layout)

@@ -20,9 +20,10 @@ from lnf_lens.boolean.model import build_model
 from lnf_lens.boolean.recipe import RECIPES, Recipe
 from lnf_lens.boolean.terms import Terms, Weights, token_terms
 from lnf_lens.boolean.trainer import INPUT_BLOCK, RUN_MULTIPLE, descend, initial_weights, weight_shapes
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.jobs.job import Job
-from lnf_lens.jobs.store import Arrays, digest, encode_arrays, load_arrays, write_atomically
+from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays, write_atomically
 from lnf_lens.models.devices import pick_device
 from lnf_lens.report.display import Shown
 

@@ -60,8 +60,10 @@ class Comparison:
             distances[model, :model] = [max(0, 2 - 2 * self._best(images, other)[0]) ** 0.5 for other in range(model)]
         return distances + distances.T
 
-    def nearest(self) -> Float[np.ndarray, " model"]:
-        return (self.distances + 2 * np.eye(len(self.models))).min(1)
+    def nearest(self, blocks: Int[np.ndarray, " model"]) -> Float[np.ndarray, " model"]:
+        """Each model's distance to the closest other one in its block."""
+        others = (blocks[:, None] == blocks) & ~np.eye(len(blocks), dtype=bool)
+        return self.distances.min(1, where=others, initial=2.0)
 
     @cached_property
     def types(self) -> Int[np.ndarray, " model"]:

@@ -1,7 +1,5 @@
 """Options that several commands share, and the results folder that they name."""
 
-import hashlib
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from lnf_lens import limits
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice
 
 if TYPE_CHECKING:
@@ -69,8 +68,7 @@ def layer_list(text: str | None) -> list[int] | None:
 def default_place(command: str, subject: str, settings: Any) -> Path:
     """The same settings give the same name, and any others another."""
     slug = re.sub(r"[^a-z0-9]+", "-", Path(subject).name.lower())[:32].strip("-")
-    code = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:8]
-    return Path("results") / f"{command}-{slug}-{code}"
+    return Path("results") / f"{command}-{slug}-{digest(settings)[:8]}"
 
 
 def make_job(folder: Path, overwrite: bool, workers: int | None, scheduler: str | None) -> "Job":

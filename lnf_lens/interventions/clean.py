@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lnf_lens.digest import digest
 from lnf_lens.interventions.metrics import Targets
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
-from lnf_lens.jobs.store import digest
 from lnf_lens.models.adapter import Adapter, Extend
 
 _SHARED_BYTES = 2**31
@@ -67,8 +67,8 @@ def run_block(
     return adapter.run_block(layer, resid.to(device), key_positions.to(device), visible.to(device), extend)
 
 
-class _KeysAreEnough(Exception):
-    """Ends the last block early: only variants need its output."""
+class EnoughSeen(Exception):
+    """Ends a pass inside its last block, whose output no one needs."""
 
 
 @dataclass
@@ -120,10 +120,10 @@ def _run_clean(adapter: Adapter, ids: Tensor, nodes: Nodes, header: CleanPass | 
         run.keys.append(keys)
         run.values.append(values)
         if len(run.keys) == adapter.n_layers:
-            raise _KeysAreEnough
+            raise EnoughSeen
         return run.extender(len(run.keys) - 1, run.start)(keys, values)
 
-    with suppress(_KeysAreEnough):
+    with suppress(EnoughSeen):
         for layer in range(adapter.n_layers):
             run.resid.append(resid)
             resid = run_block(adapter, layer, resid, nodes.position, visible, keep)

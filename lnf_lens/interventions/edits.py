@@ -200,4 +200,4 @@ def _sender_change(adapter: Adapter, edit: Edit, clean: Tensor, other: Tensor) -
         return other - clean
     patched = clean.clone()
     patched[:, :, list(edit.heads)] = _of_heads(other, edit.heads)
-    return adapter.attention_output(edit.layer, patched) - adapter.attention_output(edit.layer, clean)
+    return torch.sub(*adapter.attention_output(edit.layer, torch.cat([patched, clean])).chunk(2))

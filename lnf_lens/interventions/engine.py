@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lnf_lens import limits
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.interventions.batches import Batch, plan_batches, prompt_codes
 from lnf_lens.interventions.clean import CleanPasses
@@ -22,7 +23,7 @@ from lnf_lens.interventions.plain import PlainRun
 from lnf_lens.interventions.prompts import Prompts
 from lnf_lens.interventions.writes import Tap, Variant, aligned, span_weights
 from lnf_lens.jobs.job import Job
-from lnf_lens.jobs.store import Arrays, digest
+from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter, Model, adapt
 
 Variants = Sequence[Sequence[Edit]]

@@ -6,6 +6,7 @@ joins its pack at layer L as a copy of the clean run. A mask lets it see the cle
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -15,7 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lnf_lens.interventions.clean import CleanPass, CleanPasses, Nodes, run_block, token_tree
+from lnf_lens.interventions.clean import CleanPass, CleanPasses, EnoughSeen, Nodes, run_block, token_tree
 from lnf_lens.interventions.metrics import Readout, Targets, at_least_float32
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
 from lnf_lens.interventions.writes import Layout, Tap, Variant, check_fired, read
@@ -90,7 +91,7 @@ class PackedRun:
     def _forward(
         self, pack: list[_Member], top: int, taps: Sequence[Tap]
     ) -> tuple[Float[Tensor, "example slot d_model"], list[Layout], dict[tuple[Tap, int], Tensor]]:
-        """Run a pack up to layer `top`. Its members are in order of the layer at which they join."""
+        """Run a pack up to layer `top`, or until its `taps` are read. Its members are in order of the layer at which they join."""
         adapter, clean = self.adapter, self._clean
         sizes = torch.tensor([member.size for member in pack])
         ends = [0, *accumulate(member.size for member in pack)]
@@ -122,11 +123,13 @@ class PackedRun:
             for tap in readers[name]:
                 for member, layout in zip(pack, layouts, strict=True):
                     seen[tap, member.number] = read(activation, tap.site, self.prompts.locate(tap.position), layout)
+            if taps and len(seen) == len(taps) * len(pack):
+                raise EnoughSeen
             return activation
 
         names = [*{*edits, *readers}]
         resid = clean.resid_at(pack[0].layer, queries.number[:, :0])
-        with adapter.hooked((name, partial(visit, name)) for name in names):
+        with adapter.hooked((name, partial(visit, name)) for name in names), suppress(EnoughSeen):
             for layer in range(pack[0].layer, top + 1):
                 size = ends[sum(member.layer <= layer for member in pack)]
                 if size > resid.shape[1]:

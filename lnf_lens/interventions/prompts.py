@@ -13,8 +13,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice, check_range
-from lnf_lens.jobs.store import digest
 from lnf_lens.models.adapter import Model
 from lnf_lens.report.display import TokenView, captioned
 from lnf_lens.tables.read import Table, read_table

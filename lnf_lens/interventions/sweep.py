@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from lnf_lens.choices import HEAD_MODES, LAYER_MODES
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.edits import Edit, Head, Receiver, check_heads, check_layers, layer_edit
 from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
@@ -13,7 +14,6 @@ from lnf_lens.interventions.engine import Engine
 from lnf_lens.interventions.metrics import choose_metrics
 from lnf_lens.interventions.prompts import Position, Prompts
 from lnf_lens.jobs.job import Job
-from lnf_lens.jobs.store import digest
 from lnf_lens.models.adapter import Adapter, Model
 
 EFFECTS_FILE = "effects.safetensors"

@@ -2,12 +2,19 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from lnf_lens.errors import LensError
 from lnf_lens.jobs.store import Arrays
+
+_CONNECT_SECONDS = 10
+# A worker's threads share one model, so they would run under each other's hooks.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def _distributed() -> Any:
@@ -51,7 +58,7 @@ def _keep_one_gpu(rank: int) -> None:
 @contextmanager
 def remote_client(address: str) -> Iterator[Any]:
     try:
-        client = _distributed().Client(address, set_as_default=False, timeout=10)
+        client = _distributed().Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
         raise LensError(f"cannot reach a Dask scheduler at {address}: {error}") from error
     with client:
@@ -61,27 +68,29 @@ def remote_client(address: str) -> Iterator[Any]:
 def run_on(client: Any, work: Callable[[Any], Arrays], shards: dict[int, Any]) -> Iterator[tuple[int, Arrays]]:
     """Each shard's number and result, as they finish."""
     distributed = _distributed()
-    # A task rather than scattered data, so that Dask can rebuild it when a worker dies.
-    shared = client.submit(_unwrap, _Opaque(work), pure=False)
-    numbers = {client.submit(_call, shared, _Opaque(shard), pure=False): number for number, shard in shards.items()}
+    import dask
+
+    # Work travels as bytes, or the scheduler too would open it and load the model. It is a task rather than scattered
+    # data, so that Dask can rebuild it when a worker dies.
+    pack = distributed.protocol.pickle.dumps
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+        shared = client.submit(bytes, pack(work), pure=False)
+    numbers = {client.submit(_call, shared, pack(shard), pure=False): number for number, shard in shards.items()}
     try:
         for future in distributed.as_completed(list(numbers), loop=client.loop):
             yield numbers[future], future.result()
             del numbers[future]
+    except (distributed.KilledWorker, CancelledError) as error:
+        raise LensError(f"the cluster lost a shard, as when workers run out of memory: {error}") from error
     finally:
         client.cancel([shared, *numbers])
 
 
-class _Opaque:
-    """Keeps Dask from reading lists, tuples and dataclasses as parts of its task graph."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+@lru_cache(maxsize=1)
+def _opened(work: bytes) -> Callable[[Any], Arrays]:
+    return _distributed().protocol.pickle.loads(work)
 
 
-def _unwrap(box: _Opaque) -> Any:
-    return box.value
-
-
-def _call(work: Callable[[Any], Arrays], shard: _Opaque) -> Arrays:
-    return work(shard.value)
+def _call(work: bytes, shard: bytes) -> Arrays:
+    with _ONE_AT_A_TIME:
+        return _opened(work)(_distributed().protocol.pickle.loads(shard))

@@ -84,7 +84,8 @@ def _resumable_record(path: Path, kind: str, settings: dict[str, Any], overwrite
     if not (path / RECORD).exists():
         return None
     record = read_record(path)
-    if overwrite:
+    # A run that stopped before it saved anything, as on a mistyped option, must not block its correction.
+    if overwrite or not (record["outputs"] or any(path.glob(f"{SHARDS}/*/*.safetensors"))):
         for name in record["outputs"]:
             (path / Path(name).name).unlink(missing_ok=True)
         for stage in record["stages"]:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lnf_lens import limits
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs import cluster
 from lnf_lens.jobs.folder import RunFolder, claim
-from lnf_lens.jobs.store import Arrays, digest, encode_arrays, load_arrays, write_atomically
+from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays, write_atomically
 from lnf_lens.progress import progress_bar
 
 Shard = TypeVar("Shard")

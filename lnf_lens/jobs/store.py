@@ -1,6 +1,5 @@
 """Files that are either whole or absent, and arrays saved with a kind and a format version."""
 
-import hashlib
 import json
 import os
 import uuid
@@ -67,14 +66,3 @@ def check_version(path: str | Path, header: dict[str, Any]) -> None:
             f"{path} has format version {header.get('format_version')}, and this lnf_lens reads version "
             f"{FORMAT_VERSION}; upgrade lnf_lens"
         )
-
-
-def digest(*parts: Any) -> str:
-    """A short hash of arrays and JSON values."""
-    total = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            total.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
-        else:
-            total.update(json.dumps(part, sort_keys=True, default=str).encode())
-    return total.hexdigest()[:16]

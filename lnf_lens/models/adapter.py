@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
-from lnf_lens.jobs.store import digest
 from lnf_lens.models.kernels import FastLinear
 
 Model = Any

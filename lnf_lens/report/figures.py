@@ -98,7 +98,8 @@ def bars(frame: pd.DataFrame, x: str, y: str, label: str, colour: str | None = N
     for name, part in _groups(frame, [colour] if colour else []):
         figure.add_bar(x=part[x].map(literal), y=part[y], name=name, error_y=_error_bars(part, y))
     x_axis = {"title": x.replace("_", " "), "type": "category"}
-    return _styled(figure, xaxis=x_axis, yaxis_title=label, legend_title=colour, colorway=_COLOURS)
+    legend = {"legend_title": colour, "showlegend": bool(colour)}
+    return _styled(figure, 400, xaxis=x_axis, yaxis_title=label, colorway=_COLOURS, **legend)
 
 
 def scatter(
@@ -130,10 +131,10 @@ def histograms(frame: pd.DataFrame, x: str, label: str, counted: str, colour: st
 
 
 def token_bars(frame: pd.DataFrame, rows: dict[str, str], title: str) -> Figure:
-    """A row of bars over the column `token` for each column in `rows`. Tokens at a named `position` are gold."""
+    """A row of bars over the column `token` for each column in `rows`. The source's tokens are gold."""
     figure = make_subplots(len(rows), 1, shared_xaxes=True, vertical_spacing=0.06)
     places, ticks = np.arange(len(frame)), frame["token"].map(literal)
-    colours = np.where(frame["position"] == "", _COLOURS[0], "goldenrod")
+    colours = np.where(frame["position"].str.contains(r"\bsource\b"), "goldenrod", _COLOURS[0])
     hover = ticks + " " + frame["position"].map(literal)
     for row, (column, label) in enumerate(rows.items(), 1):
         figure.add_bar(x=places, y=frame[column], marker_color=colours, hovertext=hover, name="", row=row, col=1)

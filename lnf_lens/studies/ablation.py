@@ -10,12 +10,12 @@ import pandas as pd
 from lnf_lens.boolean.coefficients import wide_frame
 from lnf_lens.boolean.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
+from lnf_lens.digest import digest
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.engine import Engine
 from lnf_lens.interventions.prompts import Prompts
 from lnf_lens.interventions.sweep import EFFECTS_FILE, Layers, Names, Positions, sweep_heads
 from lnf_lens.jobs.job import Job
-from lnf_lens.jobs.store import digest
 from lnf_lens.models.adapter import Model
 from lnf_lens.progress import progress_bar
 from lnf_lens.report import figures
@@ -111,7 +111,7 @@ def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
     )
     note = "Each head adds (A·x + b)/(C·x + d) to the score. Its coefficients are divided by d."
     sections = [
-        Section("Which heads matter?", findings, [*plots, f"Gold stars mark each seed's top {top}."]),
+        Section("Which heads matter?", findings, [f"Gold stars mark each seed's {top} largest drop(s).", *plots]),
         Section(f"The heads of seed {solved[0]}", evidence=[note, highlights]),
         Section("Training", evidence=[runs.to_frame()]),
     ]

@@ -7,6 +7,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,6 +27,10 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 Rows = list[tuple[int, list[str]]]
 HeaderTest = Callable[[list[str]], bool]
+
+
+class _OpenQuote(LensError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,7 @@ def _table(
     closest: list[str] = []
     for rows in readings:
         filled = (row for row in rows if any(cell.strip() for cell in row[1]))
-        for _, cells in islice(filled, _ROWS_ABOVE_HEADER):
-            names = [tidy_name(cell) for cell in cells]
+        for names in _candidate_headers(filled):
             if is_header(names):
                 return _under_header(path, names, list(filled))
             closest = max(closest, names, key=lambda found: (len(set(found) & set(required)), len(found)))
@@ -101,6 +105,13 @@ def _table(
     missing = [name for name in required if name not in closest]
     lack = f"column {missing[0]!r}" if missing else "header row that we recognise"
     raise LensError(f"{path} has no {lack}; the likeliest header is: {', '.join(closest)[:200]}")
+
+
+def _candidate_headers(rows: Iterator[tuple[int, list[str]]]) -> Iterator[list[str]]:
+    # Quotes that don't close above any header mean only that this is the wrong separator.
+    with suppress(_OpenQuote):
+        for _, cells in islice(rows, _ROWS_ABOVE_HEADER):
+            yield [tidy_name(cell) for cell in cells]
 
 
 def _under_header(path: Path, names: list[str], rows: Rows) -> Table:
@@ -126,9 +137,9 @@ def _readings(path: Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
     """The file's numbered rows, once for each way to read it: each sheet, or each separator."""
     if path.suffix.lower() in _WORKBOOKS:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
-            sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
         for sheet in sheets:
-            yield enumerate(([_as_text(cell) for cell in row] for row in sheet), 1)
+            yield enumerate(([_as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)), 1)
         return
     content = path.read_bytes()
     text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
@@ -154,7 +165,7 @@ def _delimited_rows(path: Path, text: str, separator: str, escaped: bool) -> Ite
                 next(csv.reader(record, delimiter=separator, strict=True))
             except csv.Error:
                 if len(record) > 1:
-                    raise LensError(f"{path}, row {number}: a quote opens a cell and does not close it") from None
+                    raise _OpenQuote(f"{path}, row {number}: a quote opens a cell and does not close it") from None
                 # Quotes in the middle of a cell were typed as part of its text.
                 cells = record[0].rstrip("\n").split(separator)
         yield number, [unescape(cell) for cell in cells] if escaped else cells

@@ -17,12 +17,15 @@ from lnf_lens.studies.study import Study
 
 # Comparing every pair is quadratic.
 _MOST_RUNS = 128
+_LEAST_BLOCKS = 6
+_BLOCK_RUNS = 8
 _PLOTTED_RUNS = 32
 _PLOTTED_TYPES = 4
 _METHOD = (
     "A model's profile is each head's contribution over the cube, less its mean, scaled to length 1. Distances are "
     "between profiles, after the best choice of head order and symmetry of f. Runs of one type are within "
-    f"{TYPE_DISTANCE} on average. Ã is (A − (b/d)C)/d, which the arbitrary constant does not move."
+    f"{TYPE_DISTANCE} on average. Ã is (A − (b/d)C)/d, which the arbitrary constant does not move. Each head's "
+    "Ã and C are drawn relative to their largest entry."
 )
 
 
@@ -54,14 +57,19 @@ def solution_types(by_recipe: dict[str, Runs]) -> Study:
 
 def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
     count = len(trained.models)
-    gain = estimate(untrained.nearest() - trained.nearest(), np.arange(count))
-    verdict = "Solutions recur more than chance" if gain[1] > 0 else "Solutions do not recur clearly more than chance"
+    if count < 2 * _LEAST_BLOCKS:
+        return f"The {recipe} recipe solved {count} seeds, too few to test whether solutions recur."
+    # Neighbours share their distance, so runs are compared within separate blocks, which are independent.
+    blocks = np.arange(count) % max(_LEAST_BLOCKS, count // _BLOCK_RUNS)
+    near, gain = trained.nearest(blocks), untrained.nearest(blocks) - trained.nearest(blocks)
+    closer = estimate(gain, blocks)
+    verdict = "Solutions recur more than chance" if closer[1] > 0 else "Solutions do not recur clearly more than chance"
     partial = "" if trained.all_symmetries else f" Only {len(trained.symmetries):,} of f's symmetries were tried."
     return (
         f"{verdict} under the {recipe} recipe: {count} solved runs fall into {trained.types.max() + 1} type(s), the "
         f"commonest with {np.mean(trained.types == 0):.0%} of them, where the same seeds untrained make "
-        f"{untrained.types.max() + 1}. A run's nearest neighbour is at {trained.nearest().mean():.2f}, which is "
-        f"{with_interval(*gain)} closer than before training.{partial}"
+        f"{untrained.types.max() + 1}. Among {count // (blocks.max() + 1)} runs, a run's nearest neighbour is at "
+        f"{near.mean():.2f}, which is {with_interval(*closer)} closer than before training.{partial}"
     )
 
 
@@ -106,7 +114,7 @@ def _coefficient_map(coefficients: pd.DataFrame) -> figures.Figure:
     shown = coefficients[coefficients["seed"].isin(coefficients["seed"].unique()[:_PLOTTED_RUNS])].astype({"seed": str})
     shown["coefficient"] = "head " + shown["head"].astype(str) + " " + shown["term"] + shown["bit"].astype(str)
     shown["aligned_run"] = "type " + shown["type"].astype(str) + ", seed " + shown["seed"]
-    return figures.heatmaps(shown, "coefficient", "aligned_run", "relative", "relative to the head's largest")
+    return figures.heatmaps(shown, "coefficient", "aligned_run", "relative", "relative size")
 
 
 def contribution_frame(lnf: LNF) -> pd.DataFrame:

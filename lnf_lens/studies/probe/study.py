@@ -10,10 +10,10 @@ from lnf_lens import limits
 from lnf_lens.boolean.complexity.bounds import head_complexity
 from lnf_lens.boolean.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.runs import Runs, check_seeds, choose_recipe, train
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.interventions.statistics import proportion
 from lnf_lens.jobs.job import Job
-from lnf_lens.jobs.store import digest
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
@@ -42,25 +42,21 @@ def probe_study(
     function, job, seeds = BooleanFunction.parse(function), job or Job(), check_seeds(seeds)
     check_range("the count of bits for the probe", function.bits, 1, limits.PROBE_BITS)
     chosen = {name: choose_recipe(name, **training) for name in ([recipes] if isinstance(recipes, str) else recipes)}
-    basis = "as given"
+    basis, fewest = "as given", 1
     if min_heads is None:
         bounds = head_complexity(function, _BUDGET)
-        min_heads, basis = bounds.upper, f"proved: {bounds.certificate!r}"
+        min_heads, basis, fewest = bounds.upper, f"proved: {bounds.certificate!r}", bounds.lower
         if not min_heads:
             raise LensError(f"{function.name} is constant, so it needs no head to probe")
     check_range("extra_heads", extra_heads, 1, limits.SUBSET_HEADS - 1)
     most = min_heads + extra_heads
-    check_range(
-        "min_heads, which with extra_heads must allow trying every set,",
-        min_heads,
-        1,
-        limits.SUBSET_HEADS - extra_heads,
-    )
+    check_range("min_heads, with these extra_heads,", min_heads, 1, limits.SUBSET_HEADS - extra_heads)
     settings = {"function": function.name, "data": digest(function.table), "heads": [min_heads, most], "seeds": seeds}
     with job.running("probe", lambda: settings | {"recipes": {name: asdict(r) for name, r in chosen.items()}}):
+        # Below a proved bound, every seed would spend all of its steps failing.
         runs = {
             heads: {name: train(function, heads, seeds, recipe=recipe, job=job) for name, recipe in chosen.items()}
-            for heads in range(max(1, min_heads - 1), most + 1)
+            for heads in range(max(fewest, min_heads - 1), most + 1)
         }
         if not any(each.solved_seeds for each in runs[most].values()):
             next(iter(runs[most].values())).require_solved()

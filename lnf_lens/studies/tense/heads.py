@@ -61,6 +61,7 @@ def heads(setting: Setting) -> Study:
             table.plot("patch_drop"),
             pd.concat([ranked.head(6), edges.nlargest(3, "attention")]).drop_duplicates("name")[columns],
             figures.histograms(histogram, "attention", "attention to the source verb", "examples", "name"),
+            "Whole attention rows, with the source verb in gold:",
             *(row.plot(last=20) for row in rows),
         ],
     )
