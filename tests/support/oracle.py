@@ -4,7 +4,7 @@ Nothing here uses lnf_lens or TransformerLens.
 """
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -173,3 +173,21 @@ class Oracle:
             self.model(ids)
         settings = [("head", top, receiving_head, [ids.shape[1] - 1], seen["z"][-1, receiving_head])]
         return self.metrics(row)["logit_diff"] - self.metrics(row, settings)["logit_diff"]
+
+    @torch.no_grad()
+    def last_token_drops(self, row, edits):
+        """The logit_diff drop of each (mode, layer, head), for one-token answers, on one copy of the prompt each."""
+        ids = self.ids(row["prompt"])
+        answer, foil = (self.ids(f"{row['prompt']} {row[name]}")[len(ids) :] for name in ("answer", "foil"))
+        assert len(answer) == len(foil) == 1
+        values = [self.new_value(row, mode, "head", layer, head, "last") for mode, layer, head in edits]
+
+        def edit(copy, head, module, args):
+            args[0][copy, -1].view(self.heads, -1)[head] = values[copy][0]
+
+        with ExitStack() as stack:
+            for copy, (_, layer, head) in enumerate(edits):
+                stack.enter_context(self.out_projection(layer).register_forward_pre_hook(partial(edit, copy, head)))
+            logits = self.model(torch.tensor([ids] * (len(edits) + 1)), logits_to_keep=1, use_cache=False).logits[:, 0]
+        differences = logits[:, answer[0]] - logits[:, foil[0]]
+        return differences[-1] - differences[:-1]

@@ -1,0 +1,45 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import mannwhitneyu
+
+import lnf_lens as ll
+from lnf_lens.studies.probe.spare import predictions_and_ablations, score_predictors
+from support.commands import read_csv, run
+
+
+@pytest.mark.parametrize(("function", "heads"), [("x1 ^ x2", 2), ("x1 ^ x2 & ~x3", 2), ("x1 & x2 | x3 & ~x4 & x5", 2)])
+def test_all_three_experiments(function, heads, tmp_path, capsys):
+    assert run("probe", "--function", function, "--seeds", 16, "--steps", 300, "--out", tmp_path) == 0
+    printed = capsys.readouterr().out
+    assert f"proved: H* = {heads}" in printed
+    assert all(question in printed for question in ("do solutions recur?", "What patterns", "which heads are needed?"))
+    rates = read_csv(tmp_path / "solve_rates.csv").query("recipe == 'default'").set_index("heads")["solved"]
+    assert rates.index.min() == heads and rates[heads + 2] > 0.5
+    assert read_csv(tmp_path / "solution_types.csv").query("recipe == 'default'")["runs"].sum() == 16 * rates[heads]
+    assert read_csv(tmp_path / "smallest_sets.csv")["fewest_numerators"].min() >= heads
+
+    # The hooks' flips equal the exact ones.
+    exact = read_csv(tmp_path / "shapley.csv").query("stage == 'finished'")
+    both = read_csv(tmp_path / "predictions.csv").merge(exact)
+    inputs = len(ll.BooleanFunction.parse(function).table)
+    np.testing.assert_allclose(both[["mean_flipped", "zero_flipped"]] * inputs, both[["mean_flips", "zero_flips"]])
+
+    study = ll.load(tmp_path)
+    assert repr(study) in printed and len(study.figures) >= 5
+    pd.testing.assert_frame_equal(study.tables["solve_rates"], read_csv(tmp_path / "solve_rates.csv"))
+
+
+def test_the_probe_beats_its_controls_on_a_held_out_function():
+    heads = predictions_and_ablations(ll.train("multiplexer:6", 6, 32))
+    auroc = score_predictors(heads).query("ablation == 'mean'").set_index("predictor")["auroc"]
+    needed = heads["mean_flipped"] > 0
+    pairs = mannwhitneyu(heads["usefulness"][needed], heads["usefulness"][~needed]).statistic
+    assert auroc["usefulness"] == pytest.approx(pairs / needed.sum() / (~needed).sum())
+    assert auroc["usefulness"] > 0.9 and auroc["random"] == pytest.approx(0.5, abs=0.15)
+
+
+def test_the_default_recipe_solves_the_three_bit_classes():
+    classes = ll.atlas(3).to_frame().query("1 <= upper <= 2")
+    solved = [ll.train(list(part["truth_table"]), heads, 64).margins > 0 for heads, part in classes.groupby("upper")]
+    assert len(classes) == 24 and np.concatenate(solved).mean() >= 0.9
