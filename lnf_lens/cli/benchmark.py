@@ -14,18 +14,21 @@ _HOMES = {
     **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
     "everything": "everything",
 }
+_SWEEP_MODES = ("zero", "edge", "mean", "patch")
 
 
 def benchmark(
     names: Annotated[str, Argument(help=f"Any of {', '.join(_HOMES)}, with commas.")] = "trainer,sweep",
     model: Annotated[str, Option(help="The language model.")] = "openai-community/gpt2",
+    mode: Annotated[str, Option(help="The modes that `sweep` times, with commas.")] = ",".join(_SWEEP_MODES),
 ) -> None:
     """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
+    options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES)}
     for name in choices("benchmark", names, tuple(_HOMES)) or []:
         measure = getattr(import_module(f"lnf_lens.studies.benchmark.{_HOMES[name]}"), name)
         print(f"\n{name}: {measure.__doc__}")
         header: list[str] = []
-        for row in measure(model) if inspect.signature(measure).parameters else measure():
+        for row in measure(*(options[wanted] for wanted in inspect.signature(measure).parameters)):
             if list(row) != header:
                 print(_line(header := list(row)))
             print(_line([_cell(value) for value in row.values()]), flush=True)

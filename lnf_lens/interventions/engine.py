@@ -197,9 +197,10 @@ class Engine:
             return run.score(chosen, (metric,), means)[metric]
 
         def own_noise() -> float:
-            """How far the plain path differs from itself on other batch shapes."""
-            reshaped = torch.cat([scores(run([row] * (3 - len(rows))))[:1] for row in rows])
-            return float((plain - reshaped).abs().max())
+            """How far the plain path moves when the embeddings change in their last bit, so that all rounds anew."""
+            nudge = 1 + torch.finfo(self.adapter.dtype).eps
+            with self.adapter.hooked([(self.adapter.hook_name("resid_pre", 0), lambda resid, hook: resid * nudge)]):
+                return float((scores(run(rows)) - plain).abs().max())
 
         with self.adapter.inference():
             # Any fixed vector serves as the mean here.

@@ -91,7 +91,7 @@ class PackedRun:
     def _forward(
         self, pack: list[_Member], top: int, taps: Sequence[Tap]
     ) -> tuple[Float[Tensor, "example slot d_model"], list[Layout], dict[tuple[Tap, int], Tensor]]:
-        """Run a pack up to layer `top`, or until its `taps` are read. Its members are in order of the layer at which they join."""
+        """Run a pack up to layer `top`, or until its `taps` are read. Its members are sorted by joining layer."""
         adapter, clean = self.adapter, self._clean
         sizes = torch.tensor([member.size for member in pack])
         ends = [0, *accumulate(member.size for member in pack)]

@@ -90,7 +90,7 @@ def test_a_steered_flip_is_what_generate_gives(gpt2):
     ("name", "tolerance"), [("EleutherAI/pythia-70m", 2e-2), ("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-3)]
 )
 def test_other_real_models_stay_on_the_fast_path(name, tolerance, pretrained):
-    """Pythia's own rounding differs by thousandths between batch shapes."""
+    """Pythia's own rounding differs by thousandths from one kernel to another."""
     model, frame = pretrained(name), tiny.frame()[:2]
     effects = ll.sweep_heads(model, ll.Prompts.from_frame(model, frame), ["zero", "edge"], heads=[(0, 1), (4, 5)])
     assert effects.path == "fast"

@@ -3,6 +3,7 @@
 Nothing here uses lnf_lens or TransformerLens.
 """
 
+import re
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -66,7 +67,7 @@ class Oracle:
             count = len(self.ids(text))
             return list(range(count)) if position == "all" else [count - 1 if position == "last" else position % count]
         words = row["source" if side == "prompt" else "counterfactual_source"]
-        start = text.rindex(words)
+        start = re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text).start()
         encoding = self.tokenizer(text)
         return sorted({encoding.char_to_token(at) for at in range(start, start + len(words))} - {None})
 

@@ -91,7 +91,7 @@ def _multiplications(model: Model, prompts: Prompts, header: int, metric: str, t
     return block * clean + len(prompts) * (block * tail * heads * layers * (layers + 1) / 2 + unembedding)
 
 
-def sweep(name: str, modes: tuple[str, ...] = ("zero", "edge", "mean", "patch")) -> Rows:
+def sweep(name: str, modes: list[str]) -> Rows:
     """All heads on 100 prompts, against one hooked forward pass per head (timed on two heads)."""
     model = load_model(name)
     rate = _matmul_rate(model)
