@@ -21,9 +21,10 @@ def benchmark(
     names: Annotated[str, Argument(help=f"Any of {', '.join(_HOMES)}, with commas.")] = "trainer,sweep",
     model: Annotated[str, Option(help="The language model.")] = "openai-community/gpt2",
     mode: Annotated[str, Option(help="The modes that `sweep` times, with commas.")] = ",".join(_SWEEP_MODES),
+    examples: Annotated[int, Option(min=2, help="The count of prompts that `sweep` times.")] = 100,
 ) -> None:
     """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
-    options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES)}
+    options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES), "examples": examples}
     for name in choices("benchmark", names, tuple(_HOMES)) or []:
         measure = getattr(import_module(f"lnf_lens.studies.benchmark.{_HOMES[name]}"), name)
         print(f"\n{name}: {measure.__doc__}")

@@ -8,14 +8,16 @@ from lnf_lens.interventions.recipe import hooks_for_rows
 from lnf_lens.models.adapter import Hook, Model, adapt
 from lnf_lens.progress import progress_bar
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS = 4096
 
 
 def continuations(model: Model, prompts: Prompts, tokens: int, recipes: Sequence[Hook] = ()) -> list[str]:
     """Each prompt's next `tokens` as text. A batch has one length, since `HookedTransformer.generate` takes no mask."""
     adapter, texts = adapt(model), [""] * len(prompts)
     check_range("the count of new tokens", tokens, 1, adapter.n_ctx - int(prompts.lengths.max()))
-    with adapter.inference(), progress_bar("generating", len(prompts)) as bar:
+    # `generate` would unembed every token of the prompt, and read only the last.
+    last_only = adapter.hooked([("unembed.hook_in", lambda resid, hook: resid[:, -1:])])
+    with adapter.inference(), last_only, progress_bar("generating", len(prompts)) as bar:
         for length in prompts.lengths.unique().tolist():
             for rows in (prompts.lengths == length).nonzero()[:, 0].split(max(1, _BATCH_TOKENS // length)):
                 given = prompts.take(rows).tokens.to(adapter.device)

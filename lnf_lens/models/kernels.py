@@ -1,4 +1,4 @@
-"""Float32 linear layers on oneDNN, which on AMD processors is twice as fast as PyTorch's default, MKL."""
+"""Float32 linear layers on oneDNN, which on AMD processors is up to twice as fast as PyTorch's default, MKL."""
 
 import platform
 from collections.abc import Callable

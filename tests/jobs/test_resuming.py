@@ -18,6 +18,8 @@ from support import tiny
 from support.commands import run, snapshot
 
 SMALL_SHARDS = (
+    # A shell's background jobs start with Ctrl-C ignored.
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     "import sys; from lnf_lens.studies import atlas; from lnf_lens.cli import main; "
     "atlas._SHARD_CLASSES = 30; print(flush=True); main(sys.argv[1:])"
 )

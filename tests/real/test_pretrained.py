@@ -39,7 +39,7 @@ def test_the_script_on_gpt2_equals_plain_hooks(gpt2, tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["path"] == "fast"
     effects, oracle = read_csv(tmp_path / "effects.csv"), Oracle(GPT2, pd.read_csv(data))
     assert len(effects) == 100 * 144 * 3 and len({len(oracle.ids(row["prompt"])) for row in oracle.rows}) > 10
-    stride = 1 if os.environ.get("LNF_LENS_EVERY_CELL") else 100
+    stride = 1 if os.environ.get("LNF_LENS_EVERY_CELL") else 25
     for example, cells in effects.groupby("example"):
         cells = cells[example % stride :: stride]
         expected = oracle.last_token_drops(oracle.rows[example], cells[["mode", "layer", "head"]].to_numpy())

@@ -177,7 +177,7 @@ class Oracle:
 
     @torch.no_grad()
     def last_token_drops(self, row, edits):
-        """The logit_diff drop of each (mode, layer, head), for one-token answers, on one copy of the prompt each."""
+        """The logit_diff drop of each (mode, layer, head), for one-token answers, on one copy of the last token each."""
         ids = self.ids(row["prompt"])
         answer, foil = (self.ids(f"{row['prompt']} {row[name]}")[len(ids) :] for name in ("answer", "foil"))
         assert len(answer) == len(foil) == 1
@@ -186,9 +186,11 @@ class Oracle:
         def edit(copy, head, module, args):
             args[0][copy, -1].view(self.heads, -1)[head] = values[copy][0]
 
+        past = self.model.base_model(torch.tensor([ids[:-1]]), use_cache=True).past_key_values
+        past.batch_repeat_interleave(len(edits) + 1)
         with ExitStack() as stack:
             for copy, (_, layer, head) in enumerate(edits):
                 stack.enter_context(self.out_projection(layer).register_forward_pre_hook(partial(edit, copy, head)))
-            logits = self.model(torch.tensor([ids] * (len(edits) + 1)), logits_to_keep=1, use_cache=False).logits[:, 0]
+            logits = self.model(torch.tensor([ids[-1:]] * (len(edits) + 1)), past_key_values=past).logits[:, 0]
         differences = logits[:, answer[0]] - logits[:, foil[0]]
         return differences[-1] - differences[:-1]

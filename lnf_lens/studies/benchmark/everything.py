@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import lnf_lens as ll
 from lnf_lens.boolean.function import BooleanFunction
@@ -18,6 +19,7 @@ def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
     prompts = ll.tense_prompts(lm, "passive_to_active", size, style="zero_shot", seed=7)
     ll.tense_prompts(lm, examples=50 * size, seed=7).to_frame().to_csv(folder / "prompts.csv", index=False)
     effects, ranking = ll.sweep_heads(lm, prompts), [(layer, 0) for layer in range(lm.cfg.n_layers)]
+    small_study: dict[str, Any] = {"task": "passive_to_active", "style": "zero_shot", "layers": [head[0]]}
     effects.save(folder / "effects.safetensors")
     return {
         "tense_prompts, 1,000": lambda: ll.tense_prompts(lm, examples=50 * size),
@@ -34,7 +36,7 @@ def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
         "load, summary and plot": lambda: ll.load(folder / "effects.safetensors").plot(),
         "induction_scores, 4 sequences": lambda: ll.induction_scores(lm, sequences=4 * scale),
         "ablate_model": lambda: ll.ablate_model(lm, prompts),
-        "tense_study, 10 examples": lambda: ll.tense_study(lm, "passive_to_active", 10 * scale, style="zero_shot"),
+        "tense_study, 10 examples, one layer": lambda: ll.tense_study(lm, examples=10 * scale, **small_study),
     }
 
 

@@ -1,6 +1,7 @@
 """The head sweep against the ways that it is done today."""
 
 import resource
+import tempfile
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -18,7 +19,6 @@ from lnf_lens.models.adapter import Model, adapt
 from lnf_lens.models.kernels import FastLinear
 from lnf_lens.models.load import load_model
 from lnf_lens.studies.benchmark.timing import Rows, python, seconds
-from lnf_lens.studies.tense.study import tense_study
 
 # Tokens in the shared header, and the fewest and most after it.
 SHAPES = {
@@ -91,12 +91,12 @@ def _multiplications(model: Model, prompts: Prompts, header: int, metric: str, t
     return block * clean + len(prompts) * (block * tail * heads * layers * (layers + 1) / 2 + unembedding)
 
 
-def sweep(name: str, modes: list[str]) -> Rows:
-    """All heads on 100 prompts, against one hooked forward pass per head (timed on two heads)."""
+def sweep(name: str, modes: list[str], examples: int) -> Rows:
+    """All heads, against one hooked forward pass per head (timed on two heads)."""
     model = load_model(name)
     rate = _matmul_rate(model)
     for shape, (header, *_) in SHAPES.items():
-        prompts = random_prompts(model, shape)
+        prompts = random_prompts(model, shape, examples)
         loop, loop_on_our_kernels = hook_loop(model, prompts), hook_loop(model, prompts, our_kernels=True)
         cases = [(*case, "last") for case in product(("logprob", "logit_diff"), modes)]
         for metric, mode, position in cases + [("logit_diff", "zero", "source")] * bool(header):
@@ -181,7 +181,9 @@ def _measure_memory(name: str, examples: int) -> None:
 
 
 def tense(name: str) -> Rows:
-    """The whole default tense study, against a hook loop for its ablation heatmap alone."""
+    """The whole default `lnf-lens tense` command, against a hook loop for its ablation heatmap alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        study = seconds(partial(python, "-m", "lnf_lens.cli", "tense", "--model", name, "--out", folder))
     model = load_model(name)
-    loop, study = hook_loop(model, tense_prompts(model)), seconds(partial(tense_study, model))
+    loop = hook_loop(model, tense_prompts(model))
     yield {"study seconds": study, "loop seconds": loop, "speed-up": loop / study}
