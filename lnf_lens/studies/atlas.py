@@ -99,7 +99,8 @@ def atlas(
         if not len(codes):
             raise LensError(f"part {number} of {parts} has no class; use fewer parts")
         shards = np.array_split(codes, math.ceil(len(codes) / _SHARD_CLASSES))
-        done = job.map("atlas", partial(batch.certify_many, bits), shards, settings)
+        # The last shards are the hardest. Started first, they leave no worker idle at the end.
+        done = job.map("atlas", partial(batch.certify_many, bits), shards[::-1], settings)[::-1]
         result = Atlas(bits, {name: np.concatenate([shard[name] for shard in done]) for name in done[0]})
         if job.folder:
             job.write(ATLAS_FILE, partial(encode_arrays, "atlas", result.arrays, {"bits": bits}))

@@ -177,7 +177,7 @@ class Oracle:
 
     @torch.no_grad()
     def last_token_drops(self, row, edits):
-        """The logit_diff drop of each (mode, layer, head), for one-token answers, on one copy of the last token each."""
+        """The logit_diff drop of each (mode, layer, head), for one-token answers, on a copy of the last token each."""
         ids = self.ids(row["prompt"])
         answer, foil = (self.ids(f"{row['prompt']} {row[name]}")[len(ids) :] for name in ("answer", "foil"))
         assert len(answer) == len(foil) == 1
