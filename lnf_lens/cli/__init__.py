@@ -1,5 +1,6 @@
 """`lnf-lens`: arguments in, one library call, files out. Commands import the library only when they run."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ app.command()(benchmark.benchmark)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A log in a narrow encoding lacks some of the findings' symbols.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments, prog_name="lnf-lens", standalone_mode=False)
     except (LensError, OSError, MemoryError, typer.TyperException) as error:

@@ -36,7 +36,11 @@ def benchmark(
 
 
 def _cell(value: object) -> str:
-    return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
+    return (
+        (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
+        if isinstance(value, float)
+        else str(value).replace("|", r"\|")
+    )
 
 
 def _line(cells: list[str]) -> str:

@@ -22,6 +22,7 @@ from lnf_lens.errors import LensError
 from lnf_lens.tables.write import OUR_OPENING, unescape
 
 _SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ROWS_ABOVE_HEADER = 50
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
@@ -85,7 +86,7 @@ def read_table(path: str | Path, required: Sequence[str] = (), is_header: Header
         raise LensError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
     is_header = is_header or (lambda names: set(required) <= set(names))
     try:
-        return _table(path, _readings(path), is_header, required).with_columns(required)
+        return _table(path, _readings(path, is_header), is_header, required).with_columns(required)
     except (csv.Error, json.JSONDecodeError, python_calamine.CalamineError, RecursionError) as error:
         raise LensError(f"cannot read {path}: {error}") from error
 
@@ -133,7 +134,7 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
     return len(cells) == len(names) and all(tidy_name(cell) == name for cell, name in zip(cells, names, strict=True))
 
 
-def _readings(path: Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
+def _readings(path: Path, is_header: HeaderTest) -> Iterator[Iterator[tuple[int, list[str]]]]:
     """The file's numbered rows, once for each way to read it: each sheet, or each separator."""
     if path.suffix.lower() in _WORKBOOKS:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
@@ -142,38 +143,52 @@ def _readings(path: Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
             yield enumerate(([_as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)), 1)
         return
     content = path.read_bytes()
-    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    # The first that decodes, not the likeliest: Chinese in UTF-8 can look likelier as Windows-1252.
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    text = min(decoded, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if text is None:
         raise LensError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         yield _json_rows(path, str(text))
         return
+    lines, escaped = list(io.StringIO(str(text), newline=None)), content.startswith(codecs.BOM_UTF8 + OUR_OPENING)
     for separator in _SEPARATORS:
-        yield _delimited_rows(path, str(text), separator, content.startswith(codecs.BOM_UTF8 + OUR_OPENING))
+        yield _delimited_rows(path, lines, separator, escaped, _spaced(lines, separator, is_header))
 
 
-def _delimited_rows(path: Path, text: str, separator: str, escaped: bool) -> Iterator[tuple[int, list[str]]]:
+def _spaced(lines: list[str], separator: str, is_header: HeaderTest) -> bool:
+    """Whether the header has a space after every separator. Otherwise a leading space is text, and changes tokens."""
+    return any(
+        line.count(separator) == line.count(f"{separator} ") > 0
+        and is_header([tidy_name(cell) for cell in line.replace('"', "").split(separator)])
+        for line in lines[:_ROWS_ABOVE_HEADER]
+    )
+
+
+def _delimited_rows(
+    path: Path, lines: list[str], separator: str, escaped: bool, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.FILE_BYTES))
-    lines = list(io.StringIO(text, newline=None))
-    reader = csv.reader(lines, delimiter=separator)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced)
     first = 0
     for number, cells in enumerate(reader, 1):
         record = lines[first : reader.line_num]
         first = reader.line_num
         if '"' in record[0]:
             try:
-                next(csv.reader(record, delimiter=separator, strict=True))
+                next(csv.reader(record, delimiter=separator, skipinitialspace=spaced, strict=True))
             except csv.Error:
                 if len(record) > 1:
                     raise _OpenQuote(f"{path}, row {number}: a quote opens a cell and does not close it") from None
                 # Quotes in the middle of a cell were typed as part of its text.
-                cells = record[0].rstrip("\n").split(separator)
+                cells = [cell.lstrip(" " * spaced) for cell in record[0].rstrip("\n").split(separator)]
         yield number, [unescape(cell) for cell in cells] if escaped else cells
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    decoder, blank = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"\s*")
-    values, at = [], len(text) - len(text.lstrip())
+    # Python writes a missing value as NaN.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: name.replace("NaN", ""))
+    values, at, blank = [], len(text) - len(text.lstrip()), re.compile(r"\s*")
     while at < len(text):
         value, end = decoder.raw_decode(text, at)
         values.append(value)

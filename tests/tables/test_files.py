@@ -42,6 +42,12 @@ FORMS = {
     "title.csv": delimited(above="My prompts, spring\n,,\n\n", below="\n,,\n  \n"),
     "headers.csv": delimited(frame=CLEAN.set_axis([" Prompt", "ANSWER ", "My Code"], axis=1)),
     "extra.csv": delimited(frame=CLEAN.assign(note="x")[["note", "my_code", "answer", "prompt"]]),
+    "spaced.csv": lambda path: path.write_bytes(
+        CLEAN.to_csv(index=False, sep="|")
+        .replace("|", ", ")
+        .replace("The café, “he” said; so", '"The café, “he” said; so"')
+        .encode()
+    ),
     "lines.jsonl": lambda path: CLEAN.to_json(path, orient="records", lines=True),
     "records.json": lambda path: CLEAN.to_json(path, orient="records", indent=2),
     "columns.json": CLEAN.to_json,
@@ -55,6 +61,17 @@ def test_every_form_gives_the_clean_table(name, tmp_path):
     FORMS[name](tmp_path / name)
     table = read_table(tmp_path / name, ["prompt", "answer"])
     assert {column: table.texts(column) for column in CLEAN} == CLEAN.to_dict("list")
+
+
+@pytest.mark.parametrize("text", ["赖背廉柄" * 20, "é", "Жук 👩‍💻", " a leading space"])
+def test_text_stays_as_typed(text, tmp_path):
+    (tmp_path / "mine.csv").write_text(f"Prompts, spring\nanswer,prompt\nwas,{text}\n" + "is,The box\n" * 30, "utf-8")
+    assert read_table(tmp_path / "mine.csv", ["prompt", "answer"]).texts("prompt")[0] == text
+
+
+def test_nan_in_json_is_an_empty_cell(tmp_path):
+    (tmp_path / "mine.json").write_text(json.dumps([{"foil": float("nan")}, {"foil": "NaN"}, {"foil": "is"}]))
+    assert read_table(tmp_path / "mine.json", ["foil"]).texts("foil") == ["NaN", "is"]
 
 
 @pytest.mark.parametrize(
