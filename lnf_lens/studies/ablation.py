@@ -106,9 +106,8 @@ def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
         labels = ("drop predicted by the LNF (logits)", "drop measured by hooks (logits)")
         plots.append(figures.scatter(heads.dropna(), "predicted_drop", "drop", *labels, colour="mode"))
     shown = heads.query("seed == @solved[0]").drop(columns=["layer", "clean", "intervened"])
-    highlights = (
-        wide_frame(coefficients.query("seed == @solved[0]")).merge(shown).rename(columns={"drop": "measured_drop"})
-    )
+    shown["measured_drop"] = shown.pop("drop")
+    highlights = wide_frame(coefficients.query("seed == @solved[0]")).merge(shown)
     note = "Each head adds (A·x + b)/(C·x + d) to the score. Its coefficients are divided by d."
     sections = [
         Section("Which heads matter?", findings, [f"Gold stars mark each seed's {top} largest drop(s).", *plots]),

@@ -68,8 +68,8 @@ def atlases() -> Rows:
 
 
 def shards() -> Rows:
-    """On 60,000 five-bit classes: saved shards against a bare loop, and two workers against one with one thread."""
-    parts = np.array_split(classes.sampled_classes(5, 60_000, 0), 48)
+    """Saved shards against a bare loop, on 20,000 five-bit classes; two workers against one thread, on 60,000."""
+    parts = np.array_split(classes.sampled_classes(5, 20_000, 0), 16)
     work = partial(certify_many, 5)
 
     def sharded(folder: str) -> None:
@@ -86,10 +86,9 @@ def shards() -> Rows:
         }
         command = ["-m", "lnf_lens.cli", "atlas", "--bits", 5, "--sample", 60_000]
         one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-        one, two = (
-            seconds(partial(python, *command, "--workers", k, "--out", k, folder=folder, environment=one_thread))
-            for k in (1, 2)
-        )
+        run = partial(python, *command, "--overwrite", "--workers", folder=folder, environment=one_thread)
+        # In turns, since a shared machine's speed drifts.
+        one, two = np.min([[seconds(partial(run, workers)) for workers in (1, 2)] for _ in range(2)], axis=0)
         yield {
             "comparison": "2 workers against 1, whole command",
             "seconds": two,
