@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits
 from lnf_lens.boolean.complexity.rounding import round_fits
 from lnf_lens.boolean.function import BooleanFunction
 from lnf_lens.jobs.job import Job
+from lnf_lens.jobs.store import Arrays
 from lnf_lens.studies.atlas import atlas
 from lnf_lens.studies.benchmark.timing import Rows, python, seconds
 
@@ -68,18 +70,23 @@ def atlases() -> Rows:
 
 
 def shards() -> Rows:
-    """Saved shards against a bare loop, on 20,000 five-bit classes; two workers against one thread, on 60,000."""
+    """Saved shards against the work in them, on 20,000 five-bit classes; two workers against one thread, on 60,000."""
     parts = np.array_split(classes.sampled_classes(5, 20_000, 0), 16)
-    work = partial(certify_many, 5)
+    working: list[float] = []
+
+    def work(codes: np.ndarray) -> Arrays:
+        started, arrays = time.perf_counter(), certify_many(5, codes)
+        working.append(time.perf_counter() - started)
+        return arrays
 
     def sharded(folder: str) -> None:
         with (job := Job(folder)).running("benchmark", dict):
             job.map("atlas", work, parts, None)
 
     with tempfile.TemporaryDirectory() as folder:
-        bare, saved = seconds(lambda: list(map(work, parts))), seconds(partial(sharded, folder))
+        saved, bare = seconds(partial(sharded, folder)), sum(working)
         yield {
-            "comparison": "saved shards against a bare loop",
+            "comparison": "saved shards against their work",
             "seconds": saved,
             "baseline": bare,
             "speed-up": bare / saved,
