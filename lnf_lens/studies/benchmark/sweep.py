@@ -1,8 +1,9 @@
 """The head sweep against the ways that it is done today."""
 
+import io
 import resource
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from functools import partial
 from itertools import product
 from typing import Any
@@ -141,12 +142,9 @@ def _helper_loop(model: Model, batch: Prompts) -> float:
         patching.layer_pos_head_vector_patch_setter,
         "z",
     )
-    patching.tqdm.tqdm = partial(patching.tqdm.tqdm, disable=True)
-    return (
-        seconds(partial(patching.generic_activation_patch, *arguments, index_df=one_head))
-        * model.cfg.n_layers
-        * model.cfg.n_heads
-    )
+    with redirect_stderr(io.StringIO()):  # its progress bar
+        each = seconds(partial(patching.generic_activation_patch, *arguments, index_df=one_head))
+    return each * model.cfg.n_layers * model.cfg.n_heads
 
 
 def _expert_loop(model: Model, batch: Prompts) -> float:
