@@ -138,11 +138,13 @@ def ablate_model(
     with engine.running("ablate", **options):
         effects = sweep_heads(model, prompts, **options, job=engine.job)
         stars = effects.top(top).drop(columns="significant", errors="ignore")
-        section = Section("Which heads matter?", _model_findings(effects, top), [effects.plot(top), stars])
-        examples = Section("The first prompts", evidence=[prompts.take(range(min(5, len(prompts)))).to_frame()])
+        highlights = stars if len(stars) else effects._preview()[1]
         tables = {"heads": effects.summary(), "prompts": prompts.to_frame()}
+        section = Section("Which heads matter?", _model_findings(effects, top), [effects.plot(top), highlights])
+        first = tables["prompts"].head(5).filter(["prompt", "answer", "foil", "source", "counterfactual"])
+        examples = Section("The first prompts", evidence=[first])
         study = Study(f"Head ablation: {model.cfg.model_name}", [section, examples], tables)
-        return Ablation(effects, study, stars if len(stars) else effects._preview()[1])._publish(engine.job)
+        return Ablation(effects, study, highlights)._publish(engine.job)
 
 
 def _model_findings(effects: Effects, top: int) -> list[str]:

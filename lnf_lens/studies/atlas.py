@@ -56,7 +56,7 @@ class Atlas(Shown):
         lower, upper = summary["lower"].astype(str), summary["upper"].astype(str)
         summary["heads_needed"] = lower.where(lower == upper, lower + " to " + upper)
         figure = figures.bars(summary, "heads_needed", "functions", "functions (log scale)")
-        return figure.update_yaxes(type="log", dtick=1).update_traces(texttemplate="%{y:,}")
+        return figure.update_yaxes(type="log", dtick=1).update_traces(texttemplate="%{y:,}", textposition="outside")
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         total, closed = len(self._frame), int((self._frame["lower"] == self._frame["upper"]).sum())
