@@ -47,6 +47,7 @@ def _finding(feature: str, layer: int, table: pd.DataFrame) -> str:
         enough = part[part["accuracy"] >= _ENOUGH]
         row = enough.iloc[0] if len(enough) else part.iloc[-1]
         accuracy = with_interval(row["accuracy"], row["low"], row["high"], ".0%")
-        needs.append(f"{'' if len(enough) else 'more than '}{row['best_k']} {unit} ({accuracy})")
+        count = f"{row['best_k']} {str(unit).removesuffix('s') if row['best_k'] == 1 else unit}"
+        needs.append(f"{'' if len(enough) else 'more than '}{count} ({accuracy})")
     task = f"To read {feature} with {_ENOUGH:.0%} accuracy at the source's end, layer {layer},"
     return f"{task} takes {', or '.join(needs)}."
