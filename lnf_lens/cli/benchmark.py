@@ -36,11 +36,9 @@ def benchmark(
 
 
 def _cell(value: object) -> str:
-    return (
-        (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
-        if isinstance(value, float)
-        else str(value).replace("|", r"\|")
-    )
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return str(value).replace("|", r"\|")
 
 
 def _line(cells: list[str]) -> str:

@@ -61,8 +61,8 @@ def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
         return f"The {recipe} recipe solved {count} seeds, too few to test whether solutions recur."
     # Neighbours share their distance, so runs are compared within separate blocks, which are independent.
     blocks = np.arange(count) % max(_LEAST_BLOCKS, count // _BLOCK_RUNS)
-    near, gain = trained.nearest(blocks), untrained.nearest(blocks) - trained.nearest(blocks)
-    closer = estimate(gain, blocks)
+    near = trained.nearest(blocks)
+    closer = estimate(untrained.nearest(blocks) - near, blocks)
     verdict = "Solutions recur more than chance" if closer[1] > 0 else "Solutions do not recur clearly more than chance"
     partial = "" if trained.all_symmetries else f" Only {len(trained.symmetries):,} of f's symmetries were tried."
     return (
