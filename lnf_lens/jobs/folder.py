@@ -36,6 +36,10 @@ class RunFolder:
     def __init__(self, path: Path, record: dict[str, Any], overwrite: bool) -> None:
         self.path, self._record, self._overwrite = path, record, overwrite
 
+    @property
+    def repeatable(self) -> bool:
+        return not self._record["settings"].get("unrepeatable")
+
     def note(self, **facts: Any) -> None:
         self._record.update(facts)
         write_atomically(self.path / RECORD, json.dumps(self._record, indent=2, default=str).encode())
@@ -92,6 +96,11 @@ def _resumable_record(path: Path, kind: str, settings: dict[str, Any], overwrite
             shutil.rmtree(path / SHARDS / Path(stage).name, ignore_errors=True)
         return None
     old = record["settings"]
+    if reason := settings.get("unrepeatable") or old.get("unrepeatable"):
+        raise LensError(
+            f"{path} holds results that cannot be matched with this run, because {reason}; "
+            "choose another folder, or pass --overwrite to replace them"
+        )
     changed = sorted(name for name in {*old, *settings} if old.get(name) != settings.get(name))
     if record["kind"] != kind or changed:
         cause = f"a {record['kind']} run" if record["kind"] != kind else f"a run that differs in {', '.join(changed)}"

@@ -50,7 +50,8 @@ class Job:
     def running(self, kind: str, settings: Callable[[], dict[str, Any]]) -> Iterator[bool]:
         """Hold the folder and the cluster for one run. Yields False to the runs that are parts of a larger one.
 
-        `settings` says what makes this run differ from any other. It is called only if there is a folder.
+        `settings` says what makes this run differ from any other. It is called only if there is a folder. Where
+        they cannot say so, their key "unrepeatable" gives the reason, and the run neither reuses nor saves a shard.
         """
         if self._stack is not None:
             yield False
@@ -75,10 +76,13 @@ class Job:
             self._claimed.note(**facts)
 
     def map(self, label: str, work: Callable[[Shard], Arrays], shards: Sequence[Shard], key: Any) -> list[Arrays]:
-        """`work` of each shard, in order. `key` tells this stage from the run's others with the same label."""
+        """`work` of each shard, in order.
+
+        `key` tells this stage from the run's others with the same label. With None, no shard is reused or saved.
+        """
         results: dict[int, Arrays] = {}
         paths = []
-        if self._claimed:
+        if self._claimed and self._claimed.repeatable and key is not None:
             stage = self._claimed.stage(f"{label.replace(' ', '-')}-{digest(key, len(shards))}")
             paths = [stage / f"{number:06}.safetensors" for number in range(len(shards))]
             results = {number: load_arrays(path, "shard")[0] for number, path in enumerate(paths) if path.exists()}

@@ -81,7 +81,7 @@ def shards() -> Rows:
 
     def sharded(folder: str) -> None:
         with (job := Job(folder)).running("benchmark", dict):
-            job.map("atlas", work, parts, None)
+            job.map("atlas", work, parts, "five-bit sample")
 
     with tempfile.TemporaryDirectory() as folder:
         saved, bare = seconds(partial(sharded, folder)), sum(working)
