@@ -73,7 +73,7 @@ def _example_bytes(adapter: Adapter, length: np.ndarray, header: int, tails: np.
 def prompt_codes(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
     """Numbers for the prompts and for their counterfactuals, equal where the tokens are."""
     sides = [prompts, prompts.paired()]
-    width = max(side.ids.shape[1] for side in sides)
+    width = max(side.right_padded_ids.shape[1] for side in sides)
     codes = np.unique(np.concatenate([_as_strings(side, width) for side in sides]), return_inverse=True)[1]
     return codes[: len(prompts)], codes[len(prompts) :]
 
@@ -81,14 +81,14 @@ def prompt_codes(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
 def _as_strings(prompts: Prompts, width: int) -> np.ndarray:
     """Each prompt as bytes that sort as its tokens do."""
     table = np.zeros((len(prompts), width), ">u4")
-    table[:, : prompts.ids.shape[1]] = ((prompts.ids + 1) * prompts.locate("all")).numpy()
+    table[:, : prompts.right_padded_ids.shape[1]] = ((prompts.right_padded_ids + 1) * prompts.marks("all")).numpy()
     return table.view(f"V{4 * width}")[:, 0]
 
 
 def _header_groups(prompts: Prompts, batch_cost: int) -> list[tuple[np.ndarray, int]]:
     """Sort the prompts, and cut the list where neighbours share fewer tokens than the threshold that saves most."""
-    order = np.argsort(_as_strings(prompts, prompts.ids.shape[1]), kind="stable")
-    ids, lengths = prompts.ids.numpy()[order], prompts.lengths.numpy()[order]
+    order = np.argsort(_as_strings(prompts, prompts.right_padded_ids.shape[1]), kind="stable")
+    ids, lengths = prompts.right_padded_ids.numpy()[order], prompts.lengths.numpy()[order]
     shared = np.minimum((ids[1:] == ids[:-1]).cumprod(1).sum(1), np.minimum(lengths[1:], lengths[:-1]) - 1)
     best_saving, best = 0, []
     for threshold in np.unique(shared[shared >= 4]):

@@ -46,7 +46,9 @@ def token_tree(prompts: Prompts) -> tuple[Int[Tensor, "example node"], Nodes]:
     slot = (index - lengths + 1).clamp(0, targets.fed.shape[1] - 1)
     in_prompt, in_answer = index < lengths, targets.answer.gather(1, slot) != NO_TOKEN
     fed = targets.fed.gather(1, slot).clamp(min=0)
-    ids = torch.where(in_prompt, prompts.ids.gather(1, index.clamp(max=prompts.ids.shape[1] - 1)), fed)
+    ids = torch.where(
+        in_prompt, prompts.right_padded_ids.gather(1, index.clamp(max=prompts.right_padded_ids.shape[1] - 1)), fed
+    )
     answer_nodes = (targets.answer[:, 1:] != NO_TOKEN).sum(1, keepdim=True)
     position = torch.where(in_prompt | in_answer, index, index - answer_nodes)
     return ids, Nodes(index, position, torch.where(in_prompt, 0, 2 - in_answer.long()))

@@ -92,7 +92,7 @@ def edge_table(
     """
     engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)
     _check_one_token(prompts, position)
-    prompts.locate(source)
+    prompts.marks(source)
     chosen = chosen_heads(engine.adapter, layers, heads)
     patchable = prompts.counterfactual is not None and {position, source}.isdisjoint(prompts.paired().unusable)
     modes = list(dict.fromkeys(["zero", "edge", *["edge_patch"] * patchable, *also]))
@@ -131,16 +131,16 @@ class AttentionRow(Shown):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each token of each example, with the names of the positions that it belongs to."""
-        real = self.prompts.locate("all").numpy()
+        real = self.prompts.marks("all").numpy()
         example, index = real.nonzero()
         names = np.full(len(index), "", dtype=object)
-        for name in [*self.prompts.spans, "last"]:
-            names[self.prompts.locate(name).numpy()[real]] += f" {name}"
+        for name in [*self.prompts.right_padded_spans, "last"]:
+            names[self.prompts.marks(name).numpy()[real]] += f" {name}"
         return pd.DataFrame(
             {
                 "example": example,
                 "index": index,
-                "token": [word for row in range(len(self.prompts)) for word in self.prompts.words(row)],
+                "token": [word for row in range(len(self.prompts)) for word in self.prompts.own_words(row)],
                 "position": [name.strip() for name in names],
                 "attention": self.attention[real],
                 "drop": self.drop[real],
@@ -171,7 +171,7 @@ def attention_row(
     """One head's attention to every token, beside the drop from knocking out each of those edges."""
     engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)[:1]
     _check_one_token(prompts, position)
-    (layer, number), width = check_heads(engine.adapter, [head])[0], prompts.ids.shape[1]
+    (layer, number), width = check_heads(engine.adapter, [head])[0], prompts.right_padded_ids.shape[1]
     variants = [[Edit("edge", "head", layer, (number,), position, source)] for source in range(width)]
     with engine.running("attention row", metric=metrics, head=(layer, number), position=position):
         measured = engine.measure(variants, metrics, partial(_row, Tap("pattern", layer, position), number, width))
@@ -185,5 +185,5 @@ def _row(tap: Tap, head: int, width: int, run: BatchRun) -> dict[str, Tensor]:
 
 
 def _check_one_token(prompts: Prompts, position: Position) -> None:
-    if (prompts.locate(position).sum(1) > 1).any():
+    if (prompts.marks(position).sum(1) > 1).any():
         raise LensError(f"attention is read from one token, and {position!r} covers several; use '{position}[-1]'")

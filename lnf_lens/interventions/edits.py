@@ -51,9 +51,9 @@ class Edit:
         adapter.hook_name(self.tap.site, self.layer)
         sides = [prompts, prompts.paired()] if self.mode in ("patch", "edge_patch", "path") else [prompts]
         for side in sides:
-            side.locate(self.position)
+            side.marks(self.position)
             if self.mode in ("edge", "edge_patch") and isinstance(self.source, str):
-                side.locate(self.source)
+                side.marks(self.source)
         if self.position == "all" and (unequal := sides[0].lengths != sides[-1].lengths).any():
             raise LensError(
                 f"patching at all positions needs prompts as long as their counterfactuals, and example "
@@ -116,7 +116,7 @@ def edge_taps(layer: int, position: Position, source: Position) -> tuple[Tap, Ta
 def source_attention(
     pattern: Float[Tensor, "example token head key"], prompts: Prompts, source: Position
 ) -> Float[Tensor, "example token head source_token"]:
-    where = prompts.locate(source)
+    where = prompts.marks(source)
     tokens, real = (part[:, None, None].to(pattern.device) for part in (span_tokens(where), span_weights(where)))
     return pattern.take_along_dim(tokens, dim=3) * real
 
@@ -140,7 +140,7 @@ def resolve(variants: Sequence[Sequence[Edit]], batch: References, means: Readin
     for edit in edits:
         if edit.receiver:
             continue
-        where = batch.prompts.locate(edit.position)
+        where = batch.prompts.marks(edit.position)
         if edit.mode in ("edge", "edge_patch"):
             writes[edit] = [Write("pattern", edit.layer, where, edit.heads, source=_source(batch.prompts, edit))]
             if edit.mode == "edge_patch":
@@ -158,8 +158,8 @@ def resolve(variants: Sequence[Sequence[Edit]], batch: References, means: Readin
 def _source(prompts: Prompts, edit: Edit) -> Tensor:
     if isinstance(edit.source, int) and edit.source >= 0:
         # An index past a short prompt's end marks nothing there, so that one sweep covers ragged attention rows.
-        return (torch.arange(prompts.ids.shape[1]) == edit.source) & prompts.locate("all")
-    return prompts.locate(edit.source)
+        return (torch.arange(prompts.right_padded_ids.shape[1]) == edit.source) & prompts.marks("all")
+    return prompts.marks(edit.source)
 
 
 def _zeros(old: Tensor, example: Tensor) -> Tensor:
@@ -185,10 +185,10 @@ def _path_writes(edits: list[Edit], batch: Runnable, other: Readings) -> dict[Ed
             resid = clean[inputs[edit]]
             resid = resid + _sender_change(adapter, edit, clean[edit.tap], other[edit.tap]).to(resid.device)
             values = adapter.project(receiver.layer, receiver.site, resid)
-            altered.append([Write(receiver.site, receiver.layer, prompts.locate(edit.position), values=values)])
+            altered.append([Write(receiver.site, receiver.layer, prompts.marks(edit.position), values=values)])
         z = batch.under(Tap("z", receiver.layer, receiver.position), altered)
         for edit, own in zip(senders, z.unbind(1), strict=True):
-            heads, where = (receiver.head,), prompts.locate(receiver.position)
+            heads, where = (receiver.head,), prompts.marks(receiver.position)
             writes[edit] = [Write("z", receiver.layer, where, heads, _of_heads(own, heads))]
     return writes
 

@@ -55,7 +55,7 @@ class BatchRun:
         other = self.prompts.paired()
         if (twins := self._twins({tap.position for tap in taps})) is not None:
             return {tap: values[twins] for tap, values in self.clean(taps).items()}
-        shared = int((other.ids == other.ids[0]).all(0).cumprod(0).sum())
+        shared = int((other.right_padded_ids == other.right_padded_ids[0]).all(0).cumprod(0).sum())
         header_length = min(self._header_length, shared, int(other.lengths.min()) - 1)
         return BatchRun(self.adapter, other, Batch(np.arange(len(other)), header_length), self._passes).clean(taps)
 
@@ -65,7 +65,7 @@ class BatchRun:
         row_of = np.full(2 * len(own), -1)
         row_of[own] = np.arange(len(own))
         twins = torch.from_numpy(row_of[other])
-        located = ((self.prompts.locate(name)[twins], self.prompts.paired().locate(name)) for name in positions)
+        located = ((self.prompts.marks(name)[twins], self.prompts.paired().marks(name)) for name in positions)
         return twins if (twins >= 0).all() and all(torch.equal(*pair) for pair in located) else None
 
     def score(self, variants: Variants, metrics: tuple[str, ...], means: Readings) -> dict[str, Tensor]:
@@ -140,8 +140,8 @@ class Engine:
     def clean(self, taps: Iterable[Tap]) -> Readings:
         """Each tap as [example, token, ...], for all the prompts."""
         taps = list(dict.fromkeys(taps))
-        counts = [int(self.prompts.locate(tap.position).sum(1).max()) for tap in taps]
-        task = partial(_readings, taps, counts, self.prompts.ids.shape[1])
+        counts = [int(self.prompts.marks(tap.position).sum(1).max()) for tap in taps]
+        task = partial(_readings, taps, counts, self.prompts.right_padded_ids.shape[1])
         arrays = self.per_example("reading", task, taps) if taps else {}
         return {tap: torch.from_numpy(arrays[str(number)]) for number, tap in enumerate(taps)}
 
@@ -155,7 +155,7 @@ class Engine:
         shards = self._shards("means", partial(_sums, taps), taps) if taps else []
         totals = {tap: sum(shard[str(number)] for shard in shards) for number, tap in enumerate(taps)}
         return {
-            tap: torch.as_tensor(total)[None, None] / self.prompts.locate(tap.position).sum()
+            tap: torch.as_tensor(total)[None, None] / self.prompts.marks(tap.position).sum()
             for tap, total in totals.items()
         }
 
@@ -233,7 +233,7 @@ def _check_fit(adapter: Adapter, prompts: Prompts) -> None:
     outputs = len(adapter.unembedding()[1])
     if int(prompts.lengths.max()) > adapter.n_ctx:
         raise LensError(f"a prompt has {int(prompts.lengths.max())} tokens; the model's context holds {adapter.n_ctx}")
-    if int(prompts.ids.max()) >= adapter.d_vocab:
+    if int(prompts.right_padded_ids.max()) >= adapter.d_vocab:
         raise LensError("these prompts have tokens that the model lacks; were they made for another model?")
     if max(int(ids.max()) for ids in (prompts.answers, prompts.foils) if ids is not None) >= outputs:
         hint = "; LNF.from_model(model).to_model() gives it two" if outputs == 1 else ""
@@ -253,7 +253,7 @@ def _readings(taps: list[Tap], counts: list[int], width: int, run: BatchRun) -> 
 def _sums(taps: list[Tap], run: BatchRun) -> dict[str, Tensor]:
     readings = run.clean(taps)
     return {
-        str(number): readings[tap][span_weights(run.prompts.locate(tap.position))].double().sum(0)
+        str(number): readings[tap][span_weights(run.prompts.marks(tap.position))].double().sum(0)
         for number, tap in enumerate(taps)
     }
 

@@ -55,7 +55,7 @@ def edge(
     every_step: bool = False,
 ) -> list[Hook]:
     """Remove what the heads read from `source`, with no renormalising. `patch` puts the counterfactual's in."""
-    prompts.locate(source)
+    prompts.marks(source)
     mode = "edge_patch" if patch else "edge"
     return _recipe(mode, model, prompts, heads, position=position, source=source, every_step=every_step)
 

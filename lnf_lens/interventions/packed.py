@@ -62,7 +62,7 @@ class PackedRun:
 
     def read(self, taps: Sequence[Tap], variants: Sequence[Variant] = ([],)) -> dict[Tap, Tensor]:
         """Each tap as [example, variant, token, ...]."""
-        marked = torch.stack([self.prompts.locate(position) for position in {tap.position for tap in taps}]).any(0)
+        marked = torch.stack([self.prompts.marks(position) for position in {tap.position for tap in taps}]).any(0)
         layers = [tap.layer for tap in taps]
         seen: dict[tuple[Tap, int], Tensor] = {}
         for pack in self._packs(variants, min(layers), marked.byte().argmax(1), self.prompts.lengths):
@@ -122,7 +122,7 @@ class PackedRun:
                 write.apply(activation, layout)
             for tap in readers[name]:
                 for member, layout in zip(pack, layouts, strict=True):
-                    seen[tap, member.number] = read(activation, tap.site, self.prompts.locate(tap.position), layout)
+                    seen[tap, member.number] = read(activation, tap.site, self.prompts.marks(tap.position), layout)
             if taps and len(seen) == len(taps) * len(pack):
                 raise EnoughSeen
             return activation

@@ -61,7 +61,7 @@ class PlainRun:
 
         def record(tap: Tap, activation: Tensor, hook: Any) -> None:
             layout = Layout.shifted(prompts.padding)
-            passes[-1][tap] = read(activation, tap.site, prompts.locate(tap.position), layout)
+            passes[-1][tap] = read(activation, tap.site, prompts.marks(tap.position), layout)
 
         readers = [(name, partial(record, tap)) for tap, name in names.items()]
         for writes in variants:

@@ -38,15 +38,17 @@ class FiniteFunction(Protocol):
 class Prompts:
     """Build these with `from_frame`, `from_file` or `from_function`.
 
-    Give a model `tokens` and `mask`, which are padded on the left. Inside, `ids` and `spans` are padded on the right,
-    so that a column is a token's own index in its prompt.
+    Give a model `tokens` and `mask`, which are padded on the left. `locate` and `words` line up with them.
+
+    The engine pads on the right instead, so that a column is a token's own index in its prompt. `marks` and the
+    fields named `right_padded_…` are in its layout, and don't line up with `tokens`.
     """
 
-    ids: Int[Tensor, "example pos"]
+    right_padded_ids: Int[Tensor, "example pos"]
     lengths: Int[Tensor, " example"]
     answers: Int[Tensor, "example answer_token"]
     foils: Int[Tensor, "example foil_token"] | None = None
-    spans: dict[str, Bool[Tensor, "example pos"]] = field(default_factory=dict)
+    right_padded_spans: dict[str, Bool[Tensor, "example pos"]] = field(default_factory=dict)
     # Why a named position can't be used. It is an error only for those who ask for that position.
     unusable: dict[str, str] = field(default_factory=dict)
     counterfactual: "Prompts | None" = None
@@ -101,32 +103,36 @@ class Prompts:
 
         answers = torch.tensor(function.table).long()[:, None]
         prompts = cls(
-            ids=ids,
+            right_padded_ids=ids,
             lengths=torch.full((len(ids),), len(names)),
             answers=answers,
             foils=1 - answers,
-            spans={name: marked("position", name, names) for name in names}
+            right_padded_spans={name: marked("position", name, names) for name in names}
             | {"source": marked("source", source, names)},
             vocabulary={0: "0", 1: "1", 2: "="},
             population=True,
         )
-        return replace(prompts, counterfactual=replace(prompts, ids=ids ^ marked("bit to flip", flip, names[:-1])))
+        return replace(
+            prompts, counterfactual=replace(prompts, right_padded_ids=ids ^ marked("bit to flip", flip, names[:-1]))
+        )
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.right_padded_ids)
 
     @property
     def padding(self) -> Int[Tensor, " example"]:
         # At least two columns, so that a hook can tell the prompt from one generated token.
-        return max(self.ids.shape[1], 2) - self.lengths
+        return max(self.right_padded_ids.shape[1], 2) - self.lengths
 
     @cached_property
     def _own_index(self) -> Int[Tensor, "example column"]:
-        return torch.arange(max(self.ids.shape[1], 2)) - self.padding[:, None]
+        return torch.arange(max(self.right_padded_ids.shape[1], 2)) - self.padding[:, None]
 
     @cached_property
     def tokens(self) -> Int[Tensor, "example column"]:
-        return self.ids.gather(1, self._own_index.clamp(min=0)).masked_fill(self._own_index < 0, self.pad_id)
+        return self.right_padded_ids.gather(1, self._own_index.clamp(min=0)).masked_fill(
+            self._own_index < 0, self.pad_id
+        )
 
     @cached_property
     def mask(self) -> Int[Tensor, "example column"]:
@@ -134,33 +140,41 @@ class Prompts:
 
     @property
     def positions(self) -> list[str]:
-        return ["last", "all", *self.spans]
+        return ["last", "all", *self.right_padded_spans]
+
+    def locate(self, position: Position) -> Bool[Tensor, "example column"]:
+        """Where a position lies in `tokens`: a name, `name[0]` or `name[-1]` for one end of a span, or a token's index.
+
+        >>> _, cache = model.run_with_cache(prompts.tokens, attention_mask=prompts.mask)
+        >>> at_source = cache["blocks.0.hook_resid_post"][prompts.locate("source[-1]")]  # a row an example
+        """
+        return self.marks(position).gather(1, self._own_index.clamp(min=0)) & (self._own_index >= 0)
 
     @cached_property
-    def _located(self) -> dict[Position, Bool[Tensor, "example pos"]]:
+    def _marked(self) -> dict[Position, Bool[Tensor, "example pos"]]:
         return {}
 
-    def locate(self, position: Position) -> Bool[Tensor, "example pos"]:
-        """The tokens at a position: a name, `name[0]` or `name[-1]` for one end of a span, or a token's index."""
-        if position not in self._located:
-            self._located[position] = self._locate(position)
-        return self._located[position]
+    def marks(self, position: Position) -> Bool[Tensor, "example pos"]:
+        """Internal: `locate` in the engine's layout, lined up with `right_padded_ids`."""
+        if position not in self._marked:
+            self._marked[position] = self._mark(position)
+        return self._marked[position]
 
-    def _locate(self, position: Position) -> Bool[Tensor, "example pos"]:
-        index, lengths = torch.arange(self.ids.shape[1]), self.lengths[:, None]
+    def _mark(self, position: Position) -> Bool[Tensor, "example pos"]:
+        index, lengths = torch.arange(self.right_padded_ids.shape[1]), self.lengths[:, None]
         if not isinstance(position, str):
             shortest = int(lengths.min())
             check_range("a token index that every prompt has", position, -shortest, shortest - 1)
             return index == position % lengths
         if piece := _PIECE.fullmatch(position):
-            span = self.locate(piece[1])
+            span = self.marks(piece[1])
             return span & (span.cumsum(1) == (1 if piece[2] == "0" else span.sum(1, keepdim=True)))
         if position in self.unusable:
             raise LensError(self.unusable[position])
-        if position == "source" and position not in self.spans:
+        if position == "source" and position not in self.right_padded_spans:
             raise LensError("these prompts have no source; add a column 'source' with the words to read from")
         check_choice("position", position, self.positions)
-        return {"last": index == lengths - 1, "all": index < lengths, **self.spans}[position]
+        return {"last": index == lengths - 1, "all": index < lengths, **self.right_padded_spans}[position]
 
     def paired(self) -> "Prompts":
         """The counterfactual prompts, with this table's answers."""
@@ -182,31 +196,36 @@ class Prompts:
         width = int(self.lengths[index].max())
         return replace(
             self,
-            ids=self.ids[index, :width],
+            right_padded_ids=self.right_padded_ids[index, :width],
             lengths=self.lengths[index],
             answers=_trimmed(self.answers[index]),
             foils=None if self.foils is None else _trimmed(self.foils[index]),
-            spans={name: span[index, :width] for name, span in self.spans.items()},
+            right_padded_spans={name: span[index, :width] for name, span in self.right_padded_spans.items()},
             counterfactual=None if self.counterfactual is None else self.counterfactual.take(chosen),
             texts=None if self.texts is None else self.texts.iloc[chosen].reset_index(drop=True),
             columns=None if self.columns is None else self.columns.iloc[chosen].reset_index(drop=True),
         )
 
     def words(self, example: int) -> list[str]:
-        """One prompt's tokens as text."""
+        """One row of `tokens` as text, with "" for each column of padding."""
         check_range("example", example, 0, len(self) - 1)
-        ids = self.ids[example, : self.lengths[example]].tolist()
-        return [self.vocabulary.get(token, f"<{token}>") for token in ids]
+        ids = self.right_padded_ids[example, : self.lengths[example]].tolist()
+        padding = [""] * int(self.padding[example])
+        return padding + [self.vocabulary.get(token, f"<{token}>") for token in ids]
+
+    def own_words(self, example: int) -> list[str]:
+        """`words` without the padding, so that the token at the position 3 is item 3."""
+        return self.words(example)[int(self.padding[example]) :]
 
     def show(self, examples: int | Sequence[int] = 5) -> TokenView:
         """The tokens of the first few examples, or of those listed, with the named positions marked."""
         rows = range(min(examples, len(self))) if isinstance(examples, int) else examples
-        names = [*self.spans, "last"]
+        names = [*self.right_padded_spans, "last"]
         return TokenView(
             {
                 row: [
-                    (word, [name for name in names if self.locate(name)[row, index]])
-                    for index, word in enumerate(self.words(row))
+                    (word, [name for name in names if self.marks(name)[row, index]])
+                    for index, word in enumerate(self.own_words(row))
                 ]
                 for row in rows
             }
@@ -216,14 +235,16 @@ class Prompts:
         """A row per example: the table that these prompts came from."""
         if self.texts is not None:
             return self.texts.copy()
-        prompts = ["".join(self.vocabulary.get(token, f"<{token}>") for token in row) for row in self.ids.tolist()]
+        prompts = [
+            "".join(self.vocabulary.get(token, f"<{token}>") for token in row) for row in self.right_padded_ids.tolist()
+        ]
         return pd.DataFrame({"prompt": prompts, "answer": self.answers[:, 0].numpy()})
 
     def fingerprint(self) -> str:
-        tensors = [self.ids, self.lengths, self.answers, self.foils, *self.spans.values()]
+        tensors = [self.right_padded_ids, self.lengths, self.answers, self.foils, *self.right_padded_spans.values()]
         return digest(
             *(tensor.numpy() for tensor in tensors if tensor is not None),
-            list(self.spans),
+            list(self.right_padded_spans),
             self.counterfactual and self.counterfactual.fingerprint(),
             None if self.columns is None else self.columns.to_dict("list"),
         )

@@ -105,7 +105,7 @@ def sweep_paths(
         raise LensError("nothing lies upstream of a head in layer 0")
     if sender_position is None:
         sender_position = position if into == "q" else "source"
-    prompts.locate(position)
+    prompts.marks(position)
     senders: list[tuple[str, Any]] = [("head", (sender,)) for sender in range(engine.adapter.n_heads)]
     senders += [("mlp", None)] * (not model.cfg.attn_only)
     edits = [
@@ -179,6 +179,9 @@ def _positions(prompts: Prompts, position: Positions) -> list[Position]:
     if not isinstance(position, str) or position != "each":
         return _listed(position)
     sides = [prompts] if prompts.counterfactual is None else [prompts, prompts.counterfactual]
-    shortest, longest = min(int(side.lengths.min()) for side in sides), max(side.ids.shape[1] for side in sides)
+    shortest, longest = (
+        min(int(side.lengths.min()) for side in sides),
+        max(side.right_padded_ids.shape[1] for side in sides),
+    )
     # Prompts of different lengths line up at their ends.
     return list(range(shortest) if shortest == longest else range(-shortest, 0))

@@ -90,11 +90,11 @@ class Tokeniser:
                 unusable[name] = str(error)
         used = ids.unique().tolist()
         return Prompts(
-            ids=ids,
+            right_padded_ids=ids,
             lengths=torch.tensor([len(row.ids) for row in rows]),
             answers=answers,
             foils=foils[0] if foils else None,
-            spans=spans,
+            right_padded_spans=spans,
             unusable=unusable,
             vocabulary=dict(zip(used, self._tokenizer.batch_decode([[token] for token in used]), strict=True)),
             pad_id=pad_id,

@@ -26,7 +26,7 @@ def residuals(
     readings = engine.clean(tap for of_position in taps.values() for tap in of_position)
     pooled = {}
     for position, of_position in taps.items():
-        real = span_weights(prompts.locate(position))[..., None]
+        real = span_weights(prompts.marks(position))[..., None]
         pooled[position] = np.stack([((readings.pop(tap) * real).sum(1) / real.sum(1)).numpy() for tap in of_position])
     return pooled
 

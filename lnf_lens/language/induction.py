@@ -57,7 +57,9 @@ def induction_scores(model: Model, length: int = 50, sequences: int = 16, seed: 
     opening = np.full((sequences, 1 if tokenizer else 0), tokenizer.bos_token_id if tokenizer else 0)
     ids = torch.from_numpy(np.hstack([opening, half, half]))
     repeat = (torch.arange(ids.shape[1]) >= ids.shape[1] - length).expand_as(ids)
-    prompts = Prompts(ids, torch.full((sequences,), ids.shape[1]), 0 * ids[:, :1], spans={"repeat": repeat})
+    prompts = Prompts(
+        ids, torch.full((sequences,), ids.shape[1]), 0 * ids[:, :1], right_padded_spans={"repeat": repeat}
+    )
     return pattern_scores(model, prompts, "repeat")
 
 
@@ -67,7 +69,7 @@ def pattern_scores(model: Model, prompts: Prompts, position: Position = "last") 
 
 
 def _scores(position: Position, run: BatchRun) -> dict[str, Tensor]:
-    ids, where = run.prompts.ids, run.prompts.locate(position)
+    ids, where = run.prompts.right_padded_ids, run.prompts.marks(position)
     queries, keys = span_tokens(where)[..., None], torch.arange(ids.shape[1])
     duplicate = (ids[:, None] == ids.gather(1, queries[..., 0])[..., None]) & (keys < queries)
     masks = torch.stack([duplicate.roll(1, 2), keys == queries - 1, duplicate])

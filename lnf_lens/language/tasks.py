@@ -94,15 +94,15 @@ class Task:
 
 
 def _with_positions(prompts: Prompts) -> Prompts:
-    locate = prompts.locate
-    pre_verb = locate("gen_verb[0]").roll(-1, 1) if "gen_verb" in prompts.spans else locate("last")
+    marks = prompts.marks
+    pre_verb = marks("gen_verb[0]").roll(-1, 1) if "gen_verb" in prompts.right_padded_spans else marks("last")
     spans = {
-        "src_verb_tok": locate("source"),
-        "pre_verb_src": locate("source[0]").roll(-1, 1),
-        "after_src_verb": (locate("source[-1]").roll(1, 1).cumsum(1) > 0) & (pre_verb.cumsum(1) == 0),
+        "src_verb_tok": marks("source"),
+        "pre_verb_src": marks("source[0]").roll(-1, 1),
+        "after_src_verb": (marks("source[-1]").roll(1, 1).cumsum(1) > 0) & (pre_verb.cumsum(1) == 0),
         "pre_verb_gen": pre_verb,
     }
-    return replace(prompts, spans=prompts.spans | spans)
+    return replace(prompts, right_padded_spans=prompts.right_padded_spans | spans)
 
 
 def tense_prompts(

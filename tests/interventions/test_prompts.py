@@ -1,5 +1,6 @@
 import pandas as pd
 import pytest
+import torch
 
 import lnf_lens as ll
 from support import tiny
@@ -13,6 +14,20 @@ def make(lm, chat=False, **cells):
 
 def marked(prompts, position):
     return [(index, word) for index, word in enumerate(prompts.words(0)) if prompts.locate(position)[0, index]]
+
+
+def test_locate_indexes_a_cache_of_ragged_prompts(lm):
+    frame, name = tiny.frame(), "blocks.1.hook_resid_post"
+    prompts = ll.Prompts.from_frame(lm, frame)
+    assert len(prompts.lengths.unique()) > 2
+    found = lm.run_with_cache(prompts.tokens, attention_mask=prompts.mask)[1][name][prompts.locate("source[-1]")]
+    for number, row in frame.iterrows():
+        up_to_source = row["prompt"].partition(row["source"])[0] + row["source"]
+        alone = lm.run_with_cache(torch.tensor([lm.tokenizer.encode(up_to_source)]))[1][name]
+        torch.testing.assert_close(found[number], alone[0, -1], atol=1e-4, rtol=0)
+        words = zip(prompts.words(number), prompts.locate("source")[number], strict=True)
+        assert "".join(word for word, chosen in words if chosen).strip() == row["source"]
+    assert prompts.locate("all").equal(prompts.mask.bool())
 
 
 def test_words_are_matched_whole(lm):

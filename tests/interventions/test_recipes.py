@@ -80,7 +80,7 @@ def test_generate_equals_a_loop_of_single_prompts(kind, mode, every_step, tiny_m
         for row, length in enumerate(prompts.lengths.tolist()):
             edited, source = (
                 slice(length - 1, None if every_step else length),
-                prompts.locate("source")[row].nonzero()[:, 0],
+                prompts.marks("source")[row].nonzero()[:, 0],
             )
 
             def by_hand(x, hook, edited=edited, source=source):

@@ -61,7 +61,7 @@ def test_answers_are_tokenised_with_their_prompts(lm):
     frame = pd.DataFrame({"prompt": ["The box", "The box ", "The box"], "answer": ["was", "was", " was"]})
     prompts = ll.Prompts.from_frame(lm, frame)
     assert prompts.answers.tolist() == [lm.tokenizer(" was", add_special_tokens=False)["input_ids"]] * 3
-    assert (prompts.ids == prompts.ids[0]).all()
+    assert (prompts.right_padded_ids == prompts.right_padded_ids[0]).all()
     joined = ll.Prompts.from_frame(lm, pd.DataFrame({"prompt": ["The nur"], "answer": ["se"]}), verbatim=True)
     assert (joined.words(0)[-1], lm.tokenizer.decode(joined.answers[0])) == ("The", " nurse")
 

@@ -52,8 +52,10 @@ def test_positions_and_counterfactuals(task, style, lm):
     assert frame["tense"].tolist() == ["past", "present"] * 8 and frame["group"].nunique() == 8
     assert [words.strip() for words in words_at(prompts, "src_verb_tok")] == frame["source"].tolist()
     assert [words.strip() for words in words_at(prompts, "src_sentence")] == frame["sentence"].tolist()
-    assert prompts.locate("pre_verb_gen").equal(prompts.locate("last"))
-    assert prompts.paired().ids.equal(prompts.ids[other]) and prompts.foils.equal(prompts.answers[other])
+    assert prompts.marks("pre_verb_gen").equal(prompts.marks("last"))
+    assert prompts.paired().right_padded_ids.equal(prompts.right_padded_ids[other]) and prompts.foils.equal(
+        prompts.answers[other]
+    )
 
 
 def test_prime_lm(tmp_path):

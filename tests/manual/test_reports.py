@@ -80,7 +80,7 @@ def test_text_stays_text(lm, open_report, tmp_path):
     prompts = ll.Prompts.from_frame(lm, tiny.frame().assign(prompt=lambda old: f"{text} " + old["prompt"]))
     row = ll.attention_row(lm, prompts.take([0]), (1, 0))
     row.prompts.vocabulary.update(
-        zip(prompts.ids[0, : prompts.lengths[0]].unique().tolist(), AWKWARD * 9, strict=False)
+        zip(prompts.right_padded_ids[0, : prompts.lengths[0]].unique().tolist(), AWKWARD * 9, strict=False)
     )
     sets = ll.ablate_sets(lm, prompts, {name: [(0, 1)] for name in AWKWARD})
     sections = [Section(text, [text], [text, prompts.to_frame(), row.plot(last=50), sets.plot()])]

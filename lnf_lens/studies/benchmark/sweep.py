@@ -49,7 +49,10 @@ def random_prompts(model: Model, shape: str, examples: int = 100) -> Prompts:
 
 def _batches(prompts: Prompts) -> list[Prompts]:
     """Sorted by length and of a size that suits the cache, so that the loops are as fast as they can be."""
-    return [prompts.take(rows) for rows in prompts.lengths.argsort().split(_LOOP_TOKENS // prompts.ids.shape[1])]
+    return [
+        prompts.take(rows)
+        for rows in prompts.lengths.argsort().split(_LOOP_TOKENS // prompts.right_padded_ids.shape[1])
+    ]
 
 
 def _silence(head: int, z: torch.Tensor, hook: Any) -> None:
@@ -133,7 +136,7 @@ def _helper_loop(model: Model, batch: Prompts) -> float:
     from transformer_lens import patching
 
     _, cache = model.run_with_cache(batch.paired().tokens, names_filter="blocks.0.attn.hook_z")
-    one_head = pd.DataFrame({"layer": [0], "pos": [batch.ids.shape[1] - 1], "head": [0]})
+    one_head = pd.DataFrame({"layer": [0], "pos": [batch.right_padded_ids.shape[1] - 1], "head": [0]})
     arguments = (
         model,
         batch.tokens,
@@ -150,7 +153,7 @@ def _helper_loop(model: Model, batch: Prompts) -> float:
 def _expert_loop(model: Model, batch: Prompts) -> float:
     """Start at the edited layer, and unembed one position. The middle layer costs what the average one does."""
     adapter, first = adapt(model), model.cfg.n_layers // 2
-    positions = torch.arange(batch.ids.shape[1]).expand_as(batch.ids)
+    positions = torch.arange(batch.right_padded_ids.shape[1]).expand_as(batch.right_padded_ids)
     visible = positions[:, None] <= positions[..., None]
 
     def from_the_middle(resid: torch.Tensor) -> None:
@@ -160,7 +163,11 @@ def _expert_loop(model: Model, batch: Prompts) -> float:
         model.unembed(adapter.final_norm(resid[:, -1:])).cpu()
 
     blocks = adapter.n_heads * adapter.n_layers * (adapter.n_layers + 1) / 2
-    return seconds(partial(from_the_middle, adapter.embed(batch.ids, positions))) * blocks / (adapter.n_layers - first)
+    return (
+        seconds(partial(from_the_middle, adapter.embed(batch.right_padded_ids, positions)))
+        * blocks
+        / (adapter.n_layers - first)
+    )
 
 
 def memory(name: str) -> Rows:

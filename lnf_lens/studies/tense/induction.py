@@ -32,7 +32,10 @@ def induction(setting: Setting) -> Study:
     ]
     # Only the same-verb task has both conditions: a voice flip changes the word before the verb.
     prompts = task.prompts(model, task.examples(setting.size, setting.seed)[0])
-    matches = (prompts.ids[prompts.locate("pre_verb_src")] == prompts.ids[prompts.locate("pre_verb_gen")]).numpy()
+    matches = (
+        prompts.right_padded_ids[prompts.marks("pre_verb_src")]
+        == prompts.right_padded_ids[prompts.marks("pre_verb_gen")]
+    ).numpy()
     patterns, ablations = [], []
     for match, verb in _CONDITIONS.items():
         if (matches == match).any():

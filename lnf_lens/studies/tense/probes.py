@@ -31,7 +31,7 @@ class _Data:
     @classmethod
     def read(cls, setting: Setting, task: Task, sentences: Sentences) -> "_Data":
         prompts = task.prompts(setting.model, task.examples(4 * setting.size, setting.seed, sentences)[0], "after")
-        pieces = [side.locate("source").sum(1).numpy() for side in (prompts, prompts.paired())]
+        pieces = [side.marks("source").sum(1).numpy() for side in (prompts, prompts.paired())]
         frame = labels(prompts).assign(fewest_pieces=np.minimum(*pieces), most_pieces=np.maximum(*pieces))
         wanted = [*_SITES.values(), *(_PIECES.values() if task.name == "same_verb" else [])]
         return cls(residuals(setting.model, prompts, dict.fromkeys(wanted)), frame)
