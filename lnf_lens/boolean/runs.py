@@ -207,6 +207,9 @@ def _train(
     shards = [range(start, min(start + per_shard, count)) for start in range(0, count, per_shard)]
     settings = {"functions": [f.name for f in functions[:100]], "data": digest(tables, step_limits), "heads": heads}
     settings |= {"seeds": seeds, **asdict(recipe)}
+    if not on_cpu:
+        # Another device rounds otherwise, and training then ends at other weights.
+        settings["device"] = pick_device(device).type
     with job.running("training", lambda: settings) as whole_run:
         done = job.map("training", work, shards, settings)
         runs = Runs._of(functions, seeds, recipe, {name: np.concatenate([s[name] for s in done]) for name in done[0]})

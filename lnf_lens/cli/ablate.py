@@ -61,7 +61,8 @@ def ablate(
         )
         parsed = ll.BooleanFunction.parse(training.pop("function", "x1 ^ x2"))
         place = out or shared.default_place("ablate", parsed.name, [parsed.name, parsed.truth_table, training, sweep])
-        job = shared.make_job(place, overwrite, workers, scheduler)
+        job = shared.make_job(place, overwrite, workers, scheduler, shared.function_file(function))
+        job.check("ablate")
         shared.finish(ll.ablate_function(parsed, **training, **sweep, job=job), job)
         return
 
@@ -70,6 +71,7 @@ def ablate(
     _refuse(training, "is for Boolean functions, not with --model")
     _refuse(built_in if data else given(verbatim=verbatim), "is not for --data" if data else "needs --data")
     table = read_table(data, ("prompt", "answer")).head(examples) if data else None
+    shared.make_job(out, overwrite, workers, scheduler, [model, data]).check("ablate", language=True)
     lm = ll.load_model(model, **loading)
     if table:
         prompts = ll.Prompts.from_frame(lm, table, prepend_bos=bos, **given(chat=chat, verbatim=verbatim))
@@ -78,7 +80,7 @@ def ablate(
             lm, prepend_bos=bos, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
         )
     place = out or shared.default_place("ablate", model, [shared.model_identity(lm), prompts.fingerprint(), sweep])
-    job = shared.make_job(place, overwrite, workers, scheduler)
+    job = shared.make_job(place, overwrite, workers, scheduler, [model, data])
     shared.finish(ll.ablate_model(lm, prompts, **sweep, job=job), job)
 
 

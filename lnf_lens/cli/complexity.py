@@ -10,6 +10,7 @@ import lnf_lens as ll
 from lnf_lens import limits
 from lnf_lens.cli import options as shared
 from lnf_lens.errors import LensError
+from lnf_lens.paths import expanded
 
 
 def certify(
@@ -20,8 +21,14 @@ def certify(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace whatever the file holds.")] = False,
 ) -> None:
     """Prove bounds on how many heads a Boolean function needs."""
+    from lnf_lens.jobs.store import check_file_name, check_writable
+
     parsed = ll.BooleanFunction.parse(function)
-    path = out or shared.default_place("certify", parsed.name, parsed.truth_table) / "certificate.json"
+    path = expanded(out or shared.default_place("certify", parsed.name, parsed.truth_table) / "certificate.json")
+    check_file_name(path)
+    check_writable(path.parent)
+    if path.exists() and any(map(path.samefile, shared.function_file(function))):
+        raise LensError(f"{path} is the function's own file; choose another for the certificate")
     earlier = None
     if path.exists() and not overwrite:
         try:

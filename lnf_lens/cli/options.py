@@ -1,6 +1,8 @@
 """Options that several commands share, and the results folder that they name."""
 
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +11,7 @@ from typer import Option
 from lnf_lens import limits
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice
+from lnf_lens.paths import expanded
 
 if TYPE_CHECKING:
     from lnf_lens.jobs.job import Job
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 FUNCTION_HELP = 'An expression ("x1 ^ x2"), a truth table (0110), a family (parity:4) or a file.'
 
 Out = Annotated[Path | None, Option(help="The results folder. Default: under results/, named from the settings.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the folder's run, once the new one is whole.")]
 Workers = Annotated[int | None, Option(min=1, max=limits.WORKERS, help="Start a local Dask cluster of this size.")]
 Scheduler = Annotated[str | None, Option(help="The address of your own Dask scheduler.")]
 Seed = Annotated[int, Option(min=0, help="Seeds the random choices.")]
@@ -71,10 +74,23 @@ def default_place(command: str, subject: str, settings: Any) -> Path:
     return Path("results") / f"{command}-{slug}-{digest(settings)[:8]}"
 
 
-def make_job(folder: Path, overwrite: bool, workers: int | None, scheduler: str | None) -> "Job":
+def function_file(function: str | None) -> list[Path]:
+    """The file that a function is read from, if it is read from one."""
+    path = expanded(function or "")
+    # `Path.is_file` would raise on a truth table that is too long for a file's name.
+    return [path] if os.path.isfile(path) else []  # noqa: PTH113
+
+
+def make_job(
+    folder: Path | None,
+    overwrite: bool,
+    workers: int | None,
+    scheduler: str | None,
+    inputs: Iterable[str | Path | None] = (),
+) -> "Job":
     from lnf_lens.jobs.job import Job
 
-    return Job(folder, workers=workers, scheduler=scheduler, overwrite=overwrite)
+    return Job(folder, workers=workers, scheduler=scheduler, overwrite=overwrite, inputs=filter(None, inputs))
 
 
 def finish(result: object, job: "Job") -> None:

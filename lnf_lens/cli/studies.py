@@ -32,7 +32,8 @@ def probe(
     settings |= given(recipes=choices("recipe", recipes, tuple(RECIPES)))
     parsed = ll.BooleanFunction.parse(function)
     place = out or shared.default_place("probe", parsed.name, [parsed.name, parsed.truth_table, settings])
-    job = shared.make_job(place, overwrite, workers, scheduler)
+    job = shared.make_job(place, overwrite, workers, scheduler, shared.function_file(function))
+    job.check("probe")
     shared.finish(ll.probe_study(parsed, **settings, job=job), job)
 
 
@@ -64,7 +65,8 @@ def tense(
 
         # A faulty file shows before the model downloads.
         read_pairs(sentences, settings.get("task", TASKS[0]))
+    shared.make_job(out, overwrite, workers, scheduler, [model, sentences]).check("tense")
     study = ll.TenseStudy(ll.load_model(model, **loading), sentences=sentences, **settings)
     place = out or shared.default_place("tense", model, [study.identity(), sorted(chosen)])
-    study.job = shared.make_job(place, overwrite, workers, scheduler)
+    study.job = shared.make_job(place, overwrite, workers, scheduler, [model, sentences])
     shared.finish(study.run(chosen), study.job)

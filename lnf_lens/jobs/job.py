@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,8 +10,10 @@ from lnf_lens import limits
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs import cluster
-from lnf_lens.jobs.folder import RunFolder, claim
-from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays, write_atomically
+from lnf_lens.jobs.folder import RunFolder, check_folder, check_unlocked, claim
+from lnf_lens.jobs.outputs import usual_outputs
+from lnf_lens.jobs.store import Arrays, write_atomically
+from lnf_lens.paths import expanded
 from lnf_lens.progress import progress_bar
 
 Shard = TypeVar("Shard")
@@ -20,7 +23,10 @@ class Job:
     """Where work is saved and who does it. With no arguments: nowhere, and this process.
 
     With a `folder`, the same call made again does only the shards that are missing. `workers` starts a local Dask
-    cluster; `scheduler` (an address) or `client` uses your own. `overwrite` discards the run that the folder holds.
+    cluster; `scheduler` (an address) or `client` uses your own. `overwrite` replaces the run that the folder holds,
+    once the new one is whole. `inputs` are files and folders that the run reads, and so must leave as they are.
+
+    >>> runs = ll.train("parity:3", heads=3, job=ll.Job("parity-runs", workers=2))
     """
 
     def __init__(
@@ -31,12 +37,15 @@ class Job:
         scheduler: str | None = None,
         client: Any = None,
         overwrite: bool = False,
+        inputs: Iterable[str | Path] = (),
     ) -> None:
         if sum(choice is not None for choice in (workers, scheduler, client)) > 1:
             raise LensError("give only one of workers, scheduler and client")
         if workers is not None:
             check_range("workers", workers, 1, limits.WORKERS)
-        self.folder = None if folder is None else Path(folder)
+        self.folder = None if folder is None else expanded(folder)
+        given = [inputs] if isinstance(inputs, str | Path) else inputs
+        self._inputs = [path for path in map(expanded, given) if path.exists()]
         self._workers, self._scheduler, self._own_client, self._overwrite = workers, scheduler, client, overwrite
         self._stack: ExitStack | None = None
         self._claimed: RunFolder | None = None
@@ -45,6 +54,12 @@ class Job:
     @property
     def distributed(self) -> bool:
         return any(choice is not None for choice in (self._workers, self._scheduler, self._own_client))
+
+    def check(self, kind: str, language: bool = False) -> None:
+        """Refuse a folder that a run of this kind cannot use, before a model is loaded. `running` checks it too."""
+        if self.folder is not None:
+            check_unlocked(self.folder)
+            check_folder(self.folder, kind, usual_outputs(kind, language), self._inputs, self._overwrite)
 
     @contextmanager
     def running(self, kind: str, settings: Callable[[], dict[str, Any]]) -> Iterator[bool]:
@@ -58,7 +73,7 @@ class Job:
             return
         with ExitStack() as stack:
             if self.folder is not None:
-                self._claimed = stack.enter_context(claim(self.folder, kind, settings(), self._overwrite))
+                self._claimed = stack.enter_context(claim(self.folder, kind, settings(), self._inputs, self._overwrite))
             self._stack, self._client = stack, self._own_client
             try:
                 yield True
@@ -75,22 +90,31 @@ class Job:
         if self._claimed:
             self._claimed.note(**facts)
 
-    def map(self, label: str, work: Callable[[Shard], Arrays], shards: Sequence[Shard], key: Any) -> list[Arrays]:
+    def map(
+        self,
+        label: str,
+        work: Callable[[Shard], Arrays],
+        shards: Sequence[Shard],
+        key: Any,
+        proves: Callable[[Shard, Arrays], bool] | None = None,
+    ) -> list[Arrays]:
         """`work` of each shard, in order.
 
         `key` tells this stage from the run's others with the same label. With None, no shard is reused or saved.
+        Where a result can be checked by its content, `proves(shard, result)` saves those that other code computed.
         """
         results: dict[int, Arrays] = {}
-        paths = []
+        stage = None
         if self._claimed and self._claimed.repeatable and key is not None:
             stage = self._claimed.stage(f"{label.replace(' ', '-')}-{digest(key, len(shards))}")
-            paths = [stage / f"{number:06}.safetensors" for number in range(len(shards))]
-            results = {number: load_arrays(path, "shard")[0] for number, path in enumerate(paths) if path.exists()}
+            for number, shard in enumerate(shards):
+                if (saved := stage.load(number, partial(proves, shard) if proves else None)) is not None:
+                    results[number] = saved
         missing = {number: shard for number, shard in enumerate(shards) if number not in results}
         with progress_bar(label, len(missing)) as bar:
             for number, arrays in self._run(work, missing):
-                if paths:
-                    write_atomically(paths[number], encode_arrays("shard", arrays))
+                if stage:
+                    write_atomically(stage.path(number), stage.encode(number, arrays))
                 results[number] = arrays
                 bar.update()
         return [results[number] for number in range(len(shards))]

@@ -12,6 +12,7 @@ import pandas as pd
 from lnf_lens import limits
 from lnf_lens.boolean.complexity import batch, classes
 from lnf_lens.boolean.complexity.certificate import Certificate
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays
@@ -100,10 +101,26 @@ def atlas(
             raise LensError(f"part {number} of {parts} has no class; use fewer parts")
         shards = np.array_split(codes, math.ceil(len(codes) / _SHARD_CLASSES))
         # The last shards are the hardest. Started first, they leave no worker idle at the end.
-        done = job.map("atlas", partial(batch.certify_many, bits), shards[::-1], settings)[::-1]
+        done = job.map("atlas", partial(batch.certify_many, bits), shards[::-1], settings, partial(_proves, bits))[::-1]
         result = Atlas(bits, {name: np.concatenate([shard[name] for shard in done]) for name in done[0]})
         if job.folder:
             job.write(ATLAS_FILE, partial(encode_arrays, "atlas", result.arrays, {"bits": bits}))
             job.write("certificates.jsonl", lambda: map(Certificate.encode, result.certificates()))
             result.report().publish(job)
     return result
+
+
+def _proves(bits: int, codes: classes.Codes, arrays: Arrays) -> bool:
+    """Whether a saved shard holds valid proofs for exactly these classes, whoever wrote it."""
+    if arrays.keys() != {"code", "lower", "upper", "witness", "heads"}:
+        return False
+    signed = all(arrays[name].dtype.kind == "i" for name in ("lower", "upper", "witness", "heads"))
+    same_classes = digest(arrays["code"]) == digest(codes)
+    # Shards are joined end to end, so a spare head would shift every later class's.
+    if not (signed and same_classes and arrays["upper"].sum() == len(arrays["heads"])):
+        return False
+    try:
+        proved = [certificate.verify().upper for certificate in batch.certificates(bits, arrays)]
+    except ValueError:
+        return False
+    return proved == arrays["upper"].tolist()

@@ -9,8 +9,10 @@ from lnf_lens.boolean.runs import RUNS_FILE, Runs
 from lnf_lens.errors import LensError
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.sweep import EFFECTS_FILE
-from lnf_lens.jobs.folder import read_record
+from lnf_lens.jobs.record import RECORD, read_record
+from lnf_lens.jobs.replace import current
 from lnf_lens.jobs.store import saved_kind
+from lnf_lens.paths import expanded
 from lnf_lens.studies.atlas import ATLAS_FILE, Atlas
 from lnf_lens.studies.study import STUDY_FILE, Study
 
@@ -32,12 +34,13 @@ _LOADERS: dict[str, Callable[[Path], Any]] = {
 
 def load(path: str | Path) -> Any:
     """The `Effects`, `Runs`, `Atlas`, `Study` or `Certificate` in a results folder or in one saved file."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     if path.is_dir():
-        kind = read_record(path)["kind"]
-        if kind not in _MAIN_FILES or not (path / _MAIN_FILES[kind]).exists():
+        kind = read_record(current(path / RECORD).parent)["kind"]
+        if kind not in _MAIN_FILES or not current(path / _MAIN_FILES[kind]).exists():
             raise LensError(f"{path} holds only the shards of a {kind} run; make the same call again to get its result")
         path /= _MAIN_FILES[kind]
+    path = current(path)
     if path.suffix == ".json":
         return Certificate.load(path)
     if (kind := saved_kind(path)) not in _LOADERS:

@@ -1,5 +1,7 @@
 """What a whole experiment gives: findings with their figures, and the tables behind them."""
 
+import base64
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,8 +9,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import plotly.io
 
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
@@ -17,6 +19,7 @@ from lnf_lens.report.page import Section, render
 from lnf_lens.tables.write import csv_bytes
 
 STUDY_FILE = "study.safetensors"
+_TEMPLATE = "plotly_white"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,9 +84,29 @@ class Study:
 def _encode_item(item: Figure | pd.DataFrame | str) -> dict[str, Any]:
     if isinstance(item, pd.DataFrame):
         return {"table": item.to_dict("list")}
-    return {"note": item} if isinstance(item, str) else {"figure": item.to_json()}
+    return {"note": item} if isinstance(item, str) else {"figure": _figure_text(item)}
 
 
 def _decode_item(item: dict[str, Any]) -> Any:
     ((kind, content),) = item.items()
-    return {"table": pd.DataFrame, "note": str, "figure": plotly.io.from_json}[kind](content)
+    return {"table": pd.DataFrame, "note": str, "figure": _figure_from}[kind](content)
+
+
+def _figure_text(figure: Figure) -> str:
+    """Without the template, which lists every trace type of one plotly version, and which another refuses."""
+    return Figure(figure).update_layout(template=None).to_json()
+
+
+def _figure_from(text: str) -> Figure:
+    fields = json.loads(text, object_hook=_typed_array)
+    # This also drops the template that format 1 stored.
+    fields["layout"]["template"] = _TEMPLATE
+    return Figure(fields)
+
+
+def _typed_array(fields: dict[str, Any]) -> Any:
+    """Plotly writes an array as base64, and would leave it so on reading."""
+    if "bdata" not in fields:
+        return fields
+    shape = [int(size) for size in fields.get("shape", "-1").split(",")]
+    return np.frombuffer(base64.b64decode(fields["bdata"]), fields["dtype"]).reshape(shape)

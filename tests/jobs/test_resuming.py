@@ -105,7 +105,7 @@ def test_run_json_and_other_runs(lm, tiny_model, tmp_path):
     prompts = ll.Prompts.from_frame(lm, tiny.frame())
     ll.sweep_heads(lm, prompts, job=ll.Job(tmp_path))
     record = json.loads((tmp_path / "run.json").read_text())
-    assert record["format_version"] == 1 and {"torch", "transformer_lens"} <= record["packages"].keys()
+    assert record["format_version"] == 2 and {"torch", "transformer_lens"} <= record["packages"].keys()
     assert record["settings"]["data"] == prompts.fingerprint()
     assert record["settings"]["model"]["dtype"] == "float32" and "revision" in record["settings"]["model"]
 
@@ -126,15 +126,17 @@ def test_run_json_and_other_runs(lm, tiny_model, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine" and not (tmp_path / "effects.safetensors").exists()
 
 
-def test_a_users_file_is_not_replaced(tmp_path, capsys):
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+def test_a_users_file_is_not_replaced(options, tmp_path, capsys):
     (tmp_path / "atlas.csv").write_text("mine")
-    assert run("atlas", "--bits", 2, "--out", tmp_path) == 1
+    assert run("atlas", "--bits", 2, "--out", tmp_path, *options) == 1
+    assert not (tmp_path / "shards").exists(), "found before the work"
     assert "atlas.csv is not from this run" in capsys.readouterr().err
     assert (tmp_path / "atlas.csv").read_text() == "mine"
 
 
 def test_files_of_a_later_version_or_another_kind_are_named(tmp_path):
-    later = encode_arrays("runs", {}).replace(b'format_version\\": 1', b'format_version\\": 7')
+    later = encode_arrays("runs", {}).replace(b'format_version\\": 2', b'format_version\\": 7')
     for content, message in (
         (later, "format version 7"),
         (b"junk", "cannot read"),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lnf_lens import limits
 from lnf_lens.boolean.complexity.verify import FORMAT_VERSION, verify
 from lnf_lens.errors import LensError
+from lnf_lens.paths import expanded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -121,7 +122,7 @@ class Certificate:
 
 def read_certificates(path: str | Path) -> Iterator[Certificate]:
     """Each certificate of a JSON or JSON Lines file, verified."""
-    path, number = Path(path), 0
+    path, number = expanded(path), 0
     lines = path.suffix.lower() == ".jsonl"
     if not path.is_file():
         raise LensError(f"there is no file {path}")
