@@ -64,7 +64,7 @@ def _from_strings(table: Table) -> tuple[int, np.ndarray]:
 
 
 def _truth_values(table: Table, column: str) -> np.ndarray:
-    cells = table.frame[column]
+    cells = table.frame[column].map(str)
     values = cells.map({cell: _TRUTH.get(cell.strip().lower(), -1) for cell in cells.unique()}).to_numpy(int)
     for row in np.flatnonzero(values < 0)[:1]:
         raise table.error(row, column, f"expected 0, 1, TRUE or FALSE, not {cells.iloc[row][:40]!r}")

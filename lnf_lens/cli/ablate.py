@@ -1,5 +1,6 @@
 """`lnf-lens ablate`."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,10 +29,14 @@ def ablate(
     metric: Annotated[str | None, Option(help=f"Any of {', '.join(METRICS)}, with commas.")] = None,
     layers: shared.Layers = None,
     position: Annotated[
-        str | None, Option(help="Named positions or token indices, with commas. Default: last.")
+        str | None, Option(help="Named positions, token indices or each, with commas. Default: last.")
     ] = None,
     top: Annotated[int | None, Option(min=0, help="How many heads get a star.")] = None,
     chat: Annotated[bool | None, Option("--chat", help="Put each prompt in the model's chat template.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt, for chat prompts.")] = None,
+    template_option: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A variable of the chat template. May be repeated.")
+    ] = None,
     bos: Annotated[
         bool | None, Option("--bos/--no-bos", help="Start with BOS. Default: as the tokenizer does.")
     ] = None,
@@ -53,8 +58,10 @@ def ablate(
     training = given(function=function, heads=heads, seeds=seeds, steps=steps)
     loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
     built_in = given(task=choice("task", task, TASKS), style=choice("style", style, STYLES))
+    template = given(system=system, template_options=_template_options(template_option))
 
     if model is None:
+        _refuse(given(system=system) | ({"template-option": True} if template_option else {}), "needs --model")
         _refuse(
             loading | built_in | given(data=data, examples=examples, chat=chat, bos=bos, verbatim=verbatim),
             "needs --model",
@@ -70,18 +77,40 @@ def ablate(
 
     _refuse(training, "is for Boolean functions, not with --model")
     _refuse(built_in if data else given(verbatim=verbatim), "is not for --data" if data else "needs --data")
+    if template and not chat and built_in.get("style") != "chat":
+        raise LensError("--system and --template-option need --chat")
     table = read_table(data, ("prompt", "answer")).head(examples) if data else None
     shared.make_job(out, overwrite, workers, scheduler, [model, data]).check("ablate", language=True)
     lm = ll.load_model(model, **loading)
     if table:
-        prompts = ll.Prompts.from_frame(lm, table, prepend_bos=bos, **given(chat=chat, verbatim=verbatim))
+        prompts = ll.Prompts.from_frame(lm, table, prepend_bos=bos, **given(chat=chat, verbatim=verbatim), **template)
     else:
         prompts = ll.tense_prompts(
-            lm, prepend_bos=bos, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
+            lm, prepend_bos=bos, **template, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
         )
     place = out or shared.default_place("ablate", model, [shared.model_identity(lm), prompts.fingerprint(), sweep])
     job = shared.make_job(place, overwrite, workers, scheduler, [model, data])
     shared.finish(ll.ablate_model(lm, prompts, **sweep, job=job), job)
+
+
+def _template_options(pairs: list[str] | None) -> dict[str, Any] | None:
+    if not pairs:
+        return None
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise LensError(f"--template-option takes KEY=VALUE, as in enable_thinking=false, not {pair!r}")
+        options[key.strip()] = _template_value(value)
+    return options
+
+
+def _template_value(text: str) -> Any:
+    """JSON where it is JSON, and otherwise text. As text, `False` would count as true in a template."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
 
 
 def _refuse(options: dict[str, Any], reason: str) -> None:

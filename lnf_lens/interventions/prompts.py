@@ -1,7 +1,7 @@
 """Tokenised prompts with their answers and named positions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +11,22 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Int
+from pandas.api.types import is_list_like
 from torch import Tensor
 
+from lnf_lens import limits
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.interventions.tokenise import NO_TOKEN, Tokeniser
 from lnf_lens.models.adapter import Model
-from lnf_lens.report.display import TokenView, captioned
+from lnf_lens.report.display import TokenRow, TokenView, captioned
 from lnf_lens.tables.read import Table, read_table
 
 Position = str | int
-NO_TOKEN = -1
+REQUIRED = ("prompt", "answer")
+_READ = re.compile(r"answer|foil|counterfactual|(counterfactual_)?(prompt|reply_start|source|source_start|position_.+)")
+# What `to_frame(tokens=True)` adds. It describes one model's tokens, so it is dropped on reading.
+_SCORED = re.compile(r"scored_(counterfactual_)?(prompt|answer|foil)")
 _PIECE = re.compile(r"(.+)\[(0|-1)\]")
 
 
@@ -58,6 +64,8 @@ class Prompts:
     pad_id: int = 0
     # True where these are all the prompts there are, so that means are exact.
     population: bool = False
+    # True where a token straddles the prompt's end, so that the last of the prompt is scored with the answer.
+    cut_back: Bool[Tensor, " example"] | None = None
 
     @classmethod
     def from_frame(
@@ -68,22 +76,32 @@ class Prompts:
         prepend_bos: bool | None = None,
         chat: bool = False,
         verbatim: bool = False,
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> "Prompts":
         """From a table with the columns `prompt` and `answer`, and others as in `docs/formats.md`.
 
-        `prepend_bos` defaults to the habit of the model's own tokenizer. `chat` makes each prompt a user's turn.
-        `verbatim` joins prompt and answer exactly as typed, where by default the answer is the next word.
-        """
-        from lnf_lens.interventions.tokenise import REQUIRED, Tokeniser
+        An answer that is the next word gets a space before it, and punctuation gets none. Where either is plausible
+        the row is refused: start the answer with a space, or pass `verbatim=True` to join every row exactly as typed.
+        `prepend_bos` defaults to the habit of the model's own tokenizer. `chat` makes each prompt a user's turn,
+        after the `system` prompt if there is one. `template_options` are the chat template's own variables.
 
+        >>> frame = pd.DataFrame({"prompt": ["The capital of France is"], "answer": ["Paris"]})
+        >>> Prompts.from_frame(model, frame, chat=True, system="Be brief.").show()
+        """
         table = frame if isinstance(frame, Table) else Table.of_frame(frame, REQUIRED)
-        return Tokeniser(model, prepend_bos, chat, verbatim).prompts(table)
+        check_range(f"the count of rows in {table.origin}", len(table.frame), 1, limits.EXAMPLES)
+        tokeniser = Tokeniser(model, prepend_bos, verbatim, chat, system, template_options)
+        tokens = tokeniser.tokens(table, "prompt")
+        counterfactual = None
+        if table.uses("counterfactual"):
+            counterfactual = cls(**tokeniser.tokens(table, "counterfactual", "counterfactual_"))
+        texts = table.frame[[name for name in table.frame if not _SCORED.fullmatch(name)]].reset_index(drop=True)
+        return cls(**tokens, counterfactual=counterfactual, texts=texts, columns=_carried(table))
 
     @classmethod
     def from_file(cls, model: Model, path: str | Path, **options: Any) -> "Prompts":
         """From a CSV, TSV, JSON Lines, JSON or xlsx file, with the options of `from_frame`."""
-        from lnf_lens.interventions.tokenise import REQUIRED
-
         return cls.from_frame(model, read_table(path, REQUIRED), **options)
 
     @classmethod
@@ -187,17 +205,15 @@ class Prompts:
         return replace(self.paired(), counterfactual=replace(self, counterfactual=None), columns=self.columns)
 
     def take(self, rows: Sequence[int] | np.ndarray | Tensor | pd.Series) -> "Prompts":
-        """Some of the examples, by number or by a Boolean mask."""
-        chosen = np.array(rows.numpy() if isinstance(rows, Tensor) else rows)
-        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        if not len(chosen):
-            raise LensError("no example was chosen")
+        """Some of the examples, by number or by a Boolean mask with an entry for each example."""
+        chosen = _row_numbers(rows, len(self))
         index = torch.from_numpy(chosen)
         width = int(self.lengths[index].max())
         return replace(
             self,
             right_padded_ids=self.right_padded_ids[index, :width],
             lengths=self.lengths[index],
+            cut_back=None if self.cut_back is None else self.cut_back[index],
             answers=_trimmed(self.answers[index]),
             foils=None if self.foils is None else _trimmed(self.foils[index]),
             right_padded_spans={name: span[index, :width] for name, span in self.right_padded_spans.items()},
@@ -206,39 +222,52 @@ class Prompts:
             columns=None if self.columns is None else self.columns.iloc[chosen].reset_index(drop=True),
         )
 
+    def _spelt(self, tokens: Int[Tensor, " token"]) -> list[str]:
+        return [self.vocabulary.get(token, f"<{token}>") for token in tokens.tolist() if token != NO_TOKEN]
+
     def words(self, example: int) -> list[str]:
         """One row of `tokens` as text, with "" for each column of padding."""
-        check_range("example", example, 0, len(self) - 1)
-        ids = self.right_padded_ids[example, : self.lengths[example]].tolist()
-        padding = [""] * int(self.padding[example])
-        return padding + [self.vocabulary.get(token, f"<{token}>") for token in ids]
+        words = self.own_words(example)
+        return [""] * int(self.padding[example]) + words
 
     def own_words(self, example: int) -> list[str]:
         """`words` without the padding, so that the token at the position 3 is item 3."""
-        return self.words(example)[int(self.padding[example]) :]
+        check_range("example", example, 0, len(self) - 1)
+        return self._spelt(self.right_padded_ids[example, : self.lengths[example]])
+
+    def _endings(self, example: int) -> dict[str, list[str]]:
+        endings = {"answer": self.answers, "foil": self.foils}
+        return {name: self._spelt(tokens[example]) for name, tokens in endings.items() if tokens is not None}
 
     def show(self, examples: int | Sequence[int] = 5) -> TokenView:
-        """The tokens of the first few examples, or of those listed, with the named positions marked."""
+        """The tokens of the first few examples, or of those listed: the prompt with its positions, answer and foil."""
         rows = range(min(examples, len(self))) if isinstance(examples, int) else examples
         names = [*self.right_padded_spans, "last"]
-        return TokenView(
-            {
-                row: [
-                    (word, [name for name in names if self.marks(name)[row, index]])
-                    for index, word in enumerate(self.own_words(row))
-                ]
-                for row in rows
-            }
-        )
+        shown = {}
+        for row in rows:
+            words = self.own_words(row)
+            positions = [[name for name in names if self.marks(name)[row, index]] for index in range(len(words))]
+            shown[row] = TokenRow(words, positions, int(self.padding[row]), self._endings(row))
+        return TokenView(shown)
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row per example: the table that these prompts came from."""
+    def to_frame(self, tokens: bool = False) -> pd.DataFrame:
+        """A row per example: the table that these prompts came from.
+
+        `tokens=True` adds the tokens that are scored, as lists in `scored_prompt`, `scored_answer` and so on.
+        """
         if self.texts is not None:
-            return self.texts.copy()
-        prompts = [
-            "".join(self.vocabulary.get(token, f"<{token}>") for token in row) for row in self.right_padded_ids.tolist()
-        ]
-        return pd.DataFrame({"prompt": prompts, "answer": self.answers[:, 0].numpy()})
+            frame = self.texts.copy()
+        else:
+            prompts = ["".join(self._spelt(row)) for row in self.right_padded_ids]
+            frame = pd.DataFrame({"prompt": prompts, "answer": self.answers[:, 0].numpy()})
+        if tokens:
+            frame = frame.join(self._scored().add_prefix("scored_"))
+        if tokens and self.counterfactual is not None:
+            frame = frame.join(self.counterfactual._scored().add_prefix("scored_counterfactual_"))
+        return frame
+
+    def _scored(self) -> pd.DataFrame:
+        return pd.DataFrame([{"prompt": self.own_words(row), **self._endings(row)} for row in range(len(self))])
 
     def fingerprint(self) -> str:
         tensors = [self.right_padded_ids, self.lengths, self.answers, self.foils, *self.right_padded_spans.values()]
@@ -255,6 +284,35 @@ class Prompts:
 
     def _repr_html_(self) -> str:
         return captioned(repr(self), self.take(range(min(len(self), 10))).to_frame())
+
+
+def _carried(table: Table) -> pd.DataFrame:
+    """The columns that only label the results. A list is a label like any other there, so it becomes text."""
+    names = [name for name in table.frame if not _READ.fullmatch(name) and not _SCORED.fullmatch(name)]
+    carried = table.frame[names].reset_index(drop=True)
+    for name in names:
+        if any(map(is_list_like, carried[name])):
+            carried[name] = carried[name].map(str, na_action="ignore")
+    if "group" in carried:
+        empty = carried["group"].isna() | (carried["group"].astype(str).str.strip() == "")
+        if empty.any():
+            raise table.error(int(empty.argmax()), "group", "the cell is empty")
+    return carried
+
+
+def _row_numbers(rows: Sequence[int] | np.ndarray | Tensor | pd.Series, count: int) -> Int[np.ndarray, " chosen"]:
+    chosen = np.array(rows.cpu().numpy() if isinstance(rows, Tensor) else rows)
+    if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
+        raise LensError("choose examples with a flat list of whole numbers, or of True and False, as in take([0, 2])")
+    if chosen.dtype == bool:
+        if len(chosen) != count:
+            raise LensError(f"the mask has {len(chosen):,} entries, and there are {count:,} prompts")
+        chosen = np.flatnonzero(chosen)
+    if not len(chosen):
+        raise LensError("no example was chosen")
+    for extreme in (chosen.min(), chosen.max()):
+        check_range("an example's number", extreme, -count, count - 1)
+    return chosen.astype(np.int64)
 
 
 def _trimmed(tokens: Int[Tensor, "example token"]) -> Int[Tensor, "example token"]:

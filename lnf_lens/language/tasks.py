@@ -1,7 +1,7 @@
 """Tense-transfer prompts: a sentence, then its paraphrase up to the tensed verb."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -89,8 +89,23 @@ class Task:
         return cells
 
     def prompts(self, model: Model, examples: Sequence[Example], until: str = "verb", **options: Any) -> Prompts:
-        prompts = Prompts.from_frame(model, self.table(examples, until), chat=self.style == "chat", **options)
-        return replace(_with_positions(prompts), counterfactual=_with_positions(prompts.paired()))
+        table = self.table(examples, until)
+        exact = self._spaced_exactly(table, examples, until)
+        prompts = Prompts.from_frame(model, exact, chat=self.style == "chat", verbatim=True, **options)
+        return replace(_with_positions(prompts), counterfactual=_with_positions(prompts.paired()), texts=table)
+
+    def _spaced_exactly(self, table: pd.DataFrame, examples: Sequence[Example], until: str) -> pd.DataFrame:
+        """The sentences say whether a space stands before each answer, even after a quote or a number."""
+        exact = table.copy()
+        for name in table.filter(like="reply_start"):
+            exact[name] = table[name].str.rstrip(" ")
+        if until == "verb":
+            gaps = [" " if pair.paraphrase.before.endswith(" ") else "" for pair, _ in examples]
+        else:
+            gaps = ["" if (until, self.style) == ("start", "chat") else " "] * len(examples)
+        for name in table.filter(["answer", "foil"]):
+            exact[name] = [gap + word for gap, word in zip(gaps, table[name], strict=True)]
+        return exact
 
 
 def _with_positions(prompts: Prompts) -> Prompts:
@@ -114,11 +129,15 @@ def tense_prompts(
     seed: int = 0,
     sentences: Sentences = None,
     prepend_bos: bool | None = None,
+    system: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Prompts:
     """Past and present minimal pairs, each half the other's counterfactual, with the other tense as the foil.
 
     The positions are `src_verb_tok` (also the `source`), `pre_verb_src`, `src_sentence`, `after_src_verb` (up to the
-    last token) and `pre_verb_gen` (the last). `sentences` is your own table, or a Prime-LM file.
+    last token) and `pre_verb_gen` (the last). `sentences` is your own table, or a Prime-LM file. `system` and
+    `template_options` are for the chat style, as in `Prompts.from_frame`.
     """
     chosen = Task(task, style)
-    return chosen.prompts(model, chosen.examples(examples, seed, sentences)[0], prepend_bos=prepend_bos)
+    drawn, _ = chosen.examples(examples, seed, sentences)
+    return chosen.prompts(model, drawn, prepend_bos=prepend_bos, system=system, template_options=template_options)

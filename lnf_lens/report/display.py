@@ -1,6 +1,7 @@
 """How results show themselves in a notebook and in a terminal."""
 
 import math
+from dataclasses import dataclass
 from html import escape
 
 import pandas as pd
@@ -49,26 +50,42 @@ def visible(token: str) -> str:
     return token.replace("\n", "↵").replace("\t", "⇥")
 
 
-class TokenView:
-    """For each example, its tokens and the names of the positions that each belongs to."""
+@dataclass(frozen=True)
+class TokenRow:
+    """One example: its prompt's tokens, the positions that each belongs to, and its answer's and foil's tokens."""
 
-    def __init__(self, examples: dict[int, list[tuple[str, list[str]]]]) -> None:
+    words: list[str]
+    positions: list[list[str]]
+    padding: int
+    endings: dict[str, list[str]]
+
+    @property
+    def labelled(self) -> list[tuple[str, list[str]]]:
+        return list(zip(self.words, self.positions, strict=True))
+
+
+class TokenView:
+    """For each example, the tokens that the model is given and those that are scored."""
+
+    def __init__(self, examples: dict[int, TokenRow]) -> None:
         self._examples = examples
 
     def to_frame(self) -> pd.DataFrame:
+        """A row a prompt token. `index` is its position in its prompt, and `column` its place in `Prompts.tokens`."""
         rows = [
-            (example, index, token, " ".join(names))
-            for example, tokens in self._examples.items()
-            for index, (token, names) in enumerate(tokens)
+            (example, index, token, " ".join(names), row.padding + index)
+            for example, row in self._examples.items()
+            for index, (token, names) in enumerate(row.labelled)
         ]
-        return pd.DataFrame(rows, columns=["example", "index", "token", "position"])
+        return pd.DataFrame(rows, columns=["example", "index", "token", "position", "column"])
 
     def __repr__(self) -> str:
-        return "\n".join(
-            f"{example}: "
-            + "|".join(visible(token) + (f"⟨{','.join(names)}⟩" if names else "") for token, names in row)
-            for example, row in self._examples.items()
-        )
+        lines = []
+        for example, row in self._examples.items():
+            prompt = (visible(token) + (f"⟨{','.join(names)}⟩" if names else "") for token, names in row.labelled)
+            endings = (f"  {name} [{'|'.join(map(visible, tokens))}]" for name, tokens in row.endings.items())
+            lines.append(f"{example}: {'|'.join(prompt)}{''.join(endings)}")
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         def box(token: str, names: list[str]) -> str:
@@ -78,7 +95,11 @@ class TokenView:
                 f'<span style="background:{colour};margin:1px;white-space:pre">{escape(visible(token))}{label}</span>'
             )
 
-        rows = (f"<p>{example}: {''.join(box(*token) for token in row)}</p>" for example, row in self._examples.items())
+        rows = []
+        for example, row in self._examples.items():
+            scored = [(token, [name]) for name, tokens in row.endings.items() for token in tokens]
+            prompt, endings = ("".join(box(*token) for token in part) for part in (row.labelled, scored))
+            rows.append(f"<p>{example}: {prompt} → {endings}</p>")
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{"".join(rows)}</div>'
 
 

@@ -139,12 +139,25 @@ def ablate_model(
         effects = sweep_heads(model, prompts, **options, job=engine.job)
         stars = effects.top(top).drop(columns="significant", errors="ignore")
         highlights = stars if len(stars) else effects._preview()[1]
-        tables = {"heads": effects.summary(), "prompts": prompts.to_frame()}
-        section = Section("Which heads matter?", _model_findings(effects, top), [effects.plot(top), highlights])
-        first = tables["prompts"].head(5).filter(["prompt", "answer", "foil", "source", "counterfactual"])
+        tables = {"heads": effects.summary(), "prompts": prompts.to_frame(tokens=True)}
+        findings = _model_findings(effects, top) + _token_findings(prompts)
+        section = Section("Which heads matter?", findings, [effects.plot(top), highlights])
+        shown = ["prompt", "answer", "scored_answer", "foil", "scored_foil", "source", "counterfactual"]
+        first = tables["prompts"].head(5).filter(shown)
         examples = Section("The first prompts", evidence=[first])
         study = Study(f"Head ablation: {model.cfg.model_name}", [section, examples], tables)
         return Ablation(effects, study, highlights)._publish(engine.job)
+
+
+def _token_findings(prompts: Prompts) -> list[str]:
+    findings = []
+    for name, side in {"prompts": prompts, "counterfactuals": prompts.counterfactual}.items():
+        if side is not None and side.cut_back is not None and side.cut_back.any():
+            findings.append(
+                f"{int(side.cut_back.sum()):,} of {len(side):,} {name} end inside a token, so their last characters "
+                "are scored as part of the answer. prompts.csv gives the tokens."
+            )
+    return findings
 
 
 def _model_findings(effects: Effects, top: int) -> list[str]:

@@ -19,6 +19,7 @@ import python_calamine
 
 from lnf_lens import limits
 from lnf_lens.errors import LensError
+from lnf_lens.tables.cells import as_text, check_characters, list_items
 from lnf_lens.tables.write import OUR_OPENING, unescape
 
 _SEPARATORS = ",;\t|"
@@ -45,6 +46,11 @@ class Table:
     def of_frame(cls, frame: pd.DataFrame, required: Sequence[str] = ()) -> "Table":
         if not isinstance(frame, pd.DataFrame):
             raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
+        for name, cells in frame.items():
+            check_characters(str(name), "the frame's header")
+            for row, cell in enumerate(cells):
+                if isinstance(cell, str):
+                    check_characters(cell, f"the frame, row {row}, column {name!r}")
         names = [tidy_name(name) for name in frame.columns]
         return cls(frame.set_axis(names, axis=1).reset_index(drop=True), "the frame").with_columns(required)
 
@@ -62,11 +68,29 @@ class Table:
         return Table(self.frame.iloc[:rows], self.origin)
 
     def texts(self, column: str) -> list[str]:
-        """The column as text, with "" for an empty cell or a missing column."""
+        """The column as text, with "" for an empty cell or a missing column. A cell that holds a list is refused."""
         if column not in self.frame:
             return [""] * len(self.frame)
         cells = self.frame[column]
-        return ["" if absent else _as_text(cell) for cell, absent in zip(cells, cells.isna(), strict=True)]
+        for row, cell in enumerate(cells):
+            if isinstance(cell, bytes):
+                raise self.error(row, column, "the cell holds bytes; decode them to text")
+            if list_items(cell) is not None:
+                as_typed = "; if it is meant as text, type a space after it" if isinstance(cell, str) else ""
+                raise self.error(row, column, f"the cell holds a list; give each item a row of its own{as_typed}")
+        return ["" if absent else as_text(cell) for cell, absent in zip(cells, cells.isna(), strict=True)]
+
+    def filled(self, column: str, spaces_count: bool = False) -> list[str]:
+        """`texts`, for a column in which no cell may be empty."""
+        cells = self.texts(column)
+        for row, cell in enumerate(cells):
+            if not (cell if spaces_count else cell.strip(" ")):
+                raise self.error(row, column, "the cell is empty")
+        return cells
+
+    def uses(self, column: str) -> bool:
+        """Whether any cell of the column holds more than spaces."""
+        return any(cell.strip(" ") for cell in self.texts(column))
 
     def error(self, row: int, column: str, problem: str) -> LensError:
         """The error for the cell in the `row`th row of data."""
@@ -96,7 +120,7 @@ def _table(
 ) -> Table:
     closest: list[str] = []
     for rows in readings:
-        filled = (row for row in rows if any(cell.strip() for cell in row[1]))
+        filled = (row for row in rows if any(str(cell).strip() for cell in row[1]))
         for names in _candidate_headers(filled):
             if is_header(names):
                 return _under_header(path, names, list(filled))
@@ -140,7 +164,7 @@ def _readings(path: Path, is_header: HeaderTest) -> Iterator[Iterator[tuple[int,
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
         for sheet in sheets:
-            yield enumerate(([_as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)), 1)
+            yield enumerate(([as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)), 1)
         return
     content = path.read_bytes()
     # The first that decodes, not the likeliest: Chinese in UTF-8 can look likelier as Windows-1252.
@@ -197,10 +221,17 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise LensError(f"{path}, row {number}: expected an object with a value for each column")
+        for name, cell in record.items():
+            check_characters(f"{name}{cell}", f"{path}, row {number}, column {name!r}")
     tidied = [{tidy_name(name): cell for name, cell in record.items()} for record in records]
     names = list(dict.fromkeys(name for record in tidied for name in record))
     yield 0, names
-    yield from enumerate(([_as_text(record.get(name)) for name in names] for record in tidied), 1)
+    yield from enumerate(([_json_cell(record.get(name)) for name in names] for record in tidied), 1)
+
+
+def _json_cell(value: Any) -> Any:
+    """Lists and objects stay as they are, so that they are never taken for text."""
+    return value if isinstance(value, list | dict) else as_text(value)
 
 
 def _records(value: Any) -> list[Any]:
@@ -215,9 +246,3 @@ def _records(value: Any) -> list[Any]:
         columns = [part.values() if isinstance(part, dict) else part for part in parts]
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return [value]
-
-
-def _as_text(cell: object) -> str:
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return "" if cell is None else str(cell)

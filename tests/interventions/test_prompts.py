@@ -30,6 +30,36 @@ def test_locate_indexes_a_cache_of_ragged_prompts(lm):
     assert prompts.locate("all").equal(prompts.mask.bool())
 
 
+def test_show_gives_each_tokens_column_and_what_is_scored(lm):
+    prompts = ll.Prompts.from_frame(lm, tiny.frame())
+    for token in prompts.show().to_frame().itertuples():
+        assert lm.tokenizer.decode(prompts.tokens[token.example, token.column]) == token.token
+    assert repr(prompts.show(1)).endswith(" box⟨last⟩  answer [ was]  foil [ is]")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([True, False], "the mask has 2 entries, and there are 4 prompts"),
+        ([True] * 5, "the mask has 5 entries"),
+        ([False] * 4, "no example"),
+        ([], "no example"),
+        ([0, 4], "from -4 to 3, not 4"),
+        ([-5], "from -4 to 3, not -5"),
+        *[(rows, "flat list of whole numbers") for rows in ([0.5], ["0"], [[0, 1]], 2, [True, None, True, True])],
+    ],
+)
+def test_take_refuses_bad_rows(rows, message, lm):
+    with pytest.raises(ll.LensError, match=message):
+        ll.Prompts.from_frame(lm, tiny.frame()).take(rows)
+
+
+def test_take_chooses_by_number_or_mask(lm):
+    prompts, mask = ll.Prompts.from_frame(lm, tiny.frame()), [False, True, False, True]
+    for rows in ([1, -1], mask, pd.Series(mask), torch.tensor(mask), torch.tensor([1, 3], dtype=torch.uint8)):
+        assert prompts.take(rows).to_frame()["answer"].tolist() == ["is seen", "far"]
+
+
 def test_words_are_matched_whole(lm):
     assert marked(make(lm, source="is"), "source") == [(3, " is")]
 

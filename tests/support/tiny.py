@@ -28,7 +28,8 @@ OTHERS = {
     "bert": {**SHAPE, "architectures": ["BertForMaskedLM"]},
 }
 CHAT = (
-    "{{ bos_token }}{% for m in messages %}user: {{ m.content | trim }}\n{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}{{ 'model:\n' if m.role == 'assistant' else m.role + ': ' }}"
+    "{{ m.content | trim }}\n{% endfor %}"
     "{% if add_generation_prompt %}model:\n{% endif %}"
 )
 WORDS = "The the nurse pilot box map was is were are carried carries finds found by a A big"
