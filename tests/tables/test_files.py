@@ -63,10 +63,31 @@ def test_every_form_gives_the_clean_table(name, tmp_path):
     assert {column: table.texts(column) for column in CLEAN} == CLEAN.to_dict("list")
 
 
-@pytest.mark.parametrize("text", ["赖背廉柄" * 20, "é", "Жук 👩‍💻", " a leading space"])
+@pytest.mark.parametrize("text", ["赖背廉柄" * 20, "é", "Жук 👩‍💻", "€5", "⊕ ⊕ → ÉCOLE", " a leading space"])
 def test_text_stays_as_typed(text, tmp_path):
     (tmp_path / "mine.csv").write_text(f"Prompts, spring\nanswer,prompt\nwas,{text}\n" + "is,The box\n" * 30, "utf-8")
     assert read_table(tmp_path / "mine.csv", ["prompt", "answer"]).texts("prompt")[0] == text
+
+
+@pytest.mark.parametrize(
+    ("row", "encoding"),
+    [
+        ("Кошка спала на окне. Кошка,была", "cp1251"),
+        ("小猫在窗台上睡觉。小猫,很", "gbk"),
+        ("Η γάτα κάθεται,εδώ", "cp1253"),
+    ],
+)
+def test_another_code_page_is_refused(row, encoding, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\n" + f"{row}\n" * 2, encoding)
+    with pytest.raises(ll.LensError, match="save it as UTF-8"):
+        read_table(tmp_path / "mine.csv", ["prompt", "answer"])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["Hän söi päivällä äidin tekemää ruokaa", "L'élève a déjà été là", "It’s €5", "ÉCOLE"])
+def test_accents_read_in_each_documented_encoding(text, encoding, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\n" + f"{text},was\n" * 3, encoding)
+    assert read_table(tmp_path / "mine.csv", ["prompt", "answer"]).texts("prompt") == [text] * 3
 
 
 def test_nan_in_json_is_an_empty_cell(tmp_path):
