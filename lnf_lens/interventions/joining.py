@@ -39,7 +39,7 @@ def join(before: str, after: str, special_tokens: tuple[str, ...] = ()) -> tuple
         return before, after
     if not before.endswith(special_tokens) and _is_next_word(before[-4:], after):
         return before, " " + after
-    end, start = before[-20:], after[:20]
+    end, start = " ".join(before[-40:].split()[-3:]), after[:20]
     raise LensError(
         f"this could be {end + start!r} or {end + ' ' + start!r}; for the first, pass verbatim=True (--verbatim), "
         "and for the second, start the cell with a space"

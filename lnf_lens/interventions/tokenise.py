@@ -185,7 +185,9 @@ class Tokeniser:
         lead = self._tokenizer.encode("a", add_special_tokens=False)
         sequences = [lead, *([*lead, token] for token in tokens)]
         alone, *texts = self._tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
-        return {token: text.removeprefix(alone) for token, text in zip(tokens, texts, strict=True)}
+        # Pieces of a character all decode alike, so they are left to show as their numbers.
+        whole = ((token, text) for token, text in zip(tokens, texts, strict=True) if "\ufffd" not in text)
+        return {token: text.removeprefix(alone) for token, text in whole}
 
 
 def _padded(rows: list[list[int]], value: int) -> Int[Tensor, "example pos"]:

@@ -89,6 +89,11 @@ def test_where_either_join_is_plausible_the_user_chooses(prompt, ending, lm):
         assert scored(lm, prompts, prompts.answers) == (prompt, gap + ending)
 
 
+def test_pieces_of_a_character_show_as_their_numbers(lm):
+    shown = make(lm, prompt="我爱", answer="你").to_frame(tokens=True)["scored_answer"][0]
+    assert shown == [f"<{token}>" for token in lm.tokenizer.encode("你", add_special_tokens=False)]
+
+
 def test_a_trailing_indent_is_kept(lm):
     prompts = make(lm, prompt="if x:\n    ", answer="map")
     assert "".join(scored(lm, prompts, prompts.answers)) == "if x:\n    map"
