@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from lnf_lens.errors import LensError
 from lnf_lens.interventions.packed import PACK_TOKENS
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
 from lnf_lens.models.adapter import Adapter
@@ -14,6 +15,7 @@ _BATCH_TOKENS = 128
 _BATCH_WEIGHT_BYTES = 2**26
 _CPU_BUDGET = 2**28
 _GPU_BUDGET = 2**31
+_SHORT, _LONG = -1, -2
 
 
 class Batch(NamedTuple):
@@ -23,9 +25,12 @@ class Batch(NamedTuple):
 
 def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch]:
     """The plan depends on the model's shape and the prompts alone, so a resumed run has the same shards."""
+    threshold = getattr(adapter, "rope_threshold", None)
+    if threshold is not None:
+        for side in _sides(prompts):
+            _check_no_crossing(side, threshold)
     lengths = prompts.lengths.numpy()
-    endings = [prompts.answers] if prompts.foils is None else [prompts.answers, prompts.foils]
-    tails = 1 + np.sum([(ending[:, 1:] != NO_TOKEN).sum(1).numpy() for ending in endings], axis=0)
+    tails = 1 + _fed_tokens(prompts).sum(0)
     pairs = np.arange(len(prompts))
     if prompts.counterfactual is not None:
         # The halves of a minimal pair are each other's counterfactuals. In one batch, one clean pass serves both.
@@ -35,7 +40,9 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
 
     batches = []
     batch_cost = max(_BATCH_TOKENS, _BATCH_WEIGHT_BYTES // adapter.weight_bytes)
-    for rows, header_length in _header_groups(prompts, batch_cost) if packed else [(np.arange(len(prompts)), 0)]:
+    for rows, header_length in (
+        _packed_groups(prompts, batch_cost, threshold) if packed else [(np.arange(len(prompts)), 0)]
+    ):
         rows = rows[np.lexsort((pairs[rows], lengths[rows], tails[rows]))]
         # Longer answers make every variant longer, so they are not mixed with short ones.
         for alike in np.split(rows, np.flatnonzero(np.diff(np.log2(tails[rows]).round())) + 1):
@@ -44,6 +51,50 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
             for span in _within_budget(cost, pairs[alike], budget):
                 batches.append(Batch(alike[span], header_length))
     return batches
+
+
+def _packed_groups(prompts: Prompts, batch_cost: int, threshold: int | None) -> list[tuple[np.ndarray, int]]:
+    """Rows that may be packed together, and the length of their header."""
+    groups = _header_groups(prompts, batch_cost)
+    if threshold is None:
+        return groups
+    regimes = np.stack([_rope_regimes(side, threshold) for side in _sides(prompts)], axis=1)
+    parts = []
+    for rows, header_length in groups:
+        for regime in np.unique(regimes[rows], axis=0):
+            alike = rows[(regimes[rows] == regime).all(1)]
+            # A header runs by itself, so it would be rotated as a short text is.
+            parts.append((alike, 0 if _LONG in regime else header_length))
+    return parts
+
+
+def _rope_regimes(prompts: Prompts, threshold: int) -> Int[np.ndarray, " example"]:
+    """Numbers that are equal where, packed together, prompts stay on their own side of the model's RoPE threshold."""
+    lengths = prompts.lengths.numpy()
+    # A batch is padded to its widest prompt, answer and foil together. A row that would pad others too far runs alone.
+    is_short = lengths + _fed_tokens(prompts).sum(0) <= threshold
+    return np.select([lengths > threshold, is_short], [_LONG, _SHORT], default=np.arange(len(prompts)))
+
+
+def _check_no_crossing(prompts: Prompts, threshold: int) -> None:
+    """Such a prompt has one set of activations by itself and another under its answer, so no edit has one meaning."""
+    lengths = prompts.lengths.numpy()
+    crossing = (lengths <= threshold) & (lengths + _fed_tokens(prompts).max(0) > threshold)
+    if crossing.any():
+        raise LensError(
+            f"this model encodes a whole text differently once it passes {threshold} tokens, and a prompt of "
+            f"{lengths[crossing][0]} tokens passes that within its answer or foil; shorten the prompt or the answer"
+        )
+
+
+def _sides(prompts: Prompts) -> list[Prompts]:
+    return [prompts] if prompts.counterfactual is None else [prompts, prompts.counterfactual]
+
+
+def _fed_tokens(prompts: Prompts) -> Int[np.ndarray, "ending example"]:
+    """How many tokens of the answer, and of any foil, the model reads: all but the last."""
+    endings = [prompts.answers] if prompts.foils is None else [prompts.answers, prompts.foils]
+    return np.array([(ending[:, 1:] != NO_TOKEN).sum(1).numpy() for ending in endings])
 
 
 def _within_budget(cost: np.ndarray, pairs: np.ndarray, budget: int) -> list[slice]:

@@ -12,6 +12,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, Model, additive_mask
 from lnf_lens.models.load import SOURCES, Source, load_source
+from lnf_lens.models.mends import has_faulty_attention, mend_batching, rope_threshold
 
 __all__ = ["BridgeAdapter", "TransformerBridge"]
 
@@ -29,7 +30,14 @@ class BridgeAdapter(Adapter):
         causal = model.adapter.supports_causal_loss and not getattr(self._config, "is_encoder_decoder", False)
         if not causal or not hasattr(model, "unembed") or not hasattr(model, "blocks"):
             raise LensError(f"{model.cfg.model_name} ({self._config.model_type}) is not a causal language model")
+        if has_faulty_attention(model):
+            raise LensError(
+                f"TransformerLens computes the attention of this {self._config.model_type} model wrongly; "
+                "load it with lnf_lens.load_model, which mends that"
+            )
+        mend_batching(model)
         super().__init__(model)
+        self.rope_threshold = rope_threshold(self._config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_worker, (SOURCES[self.model], self.describe()["weights_fingerprint"])
@@ -40,8 +48,9 @@ class BridgeAdapter(Adapter):
             raise LensError("workers load the model by name, so load it with lnf_lens.load_model")
 
     def _provenance(self) -> dict[str, Any]:
+        source = SOURCES.get(self.model)
         return {
-            "revision": getattr(self._config, "_commit_hash", None),
+            "revision": source.revision if source else getattr(self._config, "_commit_hash", None),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
 
@@ -52,10 +61,13 @@ class BridgeAdapter(Adapter):
     def last_logits(
         self, tokens: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch pos"], count: int
     ) -> Float[Tensor, "batch count vocab"]:
-        savings = {"logits_to_keep": count, "use_cache": False}
-        savings = {name: value for name, value in savings.items() if name in self._forward_parameters}
+        options: dict[str, Any] = {"logits_to_keep": count, "use_cache": False}
+        if self.rope_threshold is not None:
+            # The bridge would count padding on the right towards a row's length.
+            options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0).to(self.device)
+        options = {name: value for name, value in options.items() if name in self._forward_parameters}
         try:
-            return self.model(tokens.to(self.device), attention_mask=mask.to(self.device), **savings)[:, -count:]
+            return self.model(tokens.to(self.device), attention_mask=mask.to(self.device), **options)[:, -count:]
         finally:
             for block in self.model.blocks:
                 _release_pattern(block)

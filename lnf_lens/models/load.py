@@ -1,11 +1,6 @@
 """Language models from the Hugging Face hub or a local folder."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +9,13 @@ import torch
 
 from lnf_lens.choices import DTYPES
 from lnf_lens.errors import LensError, check_choice
+from lnf_lens.models.bos import opening_ids
+from lnf_lens.models.checkpoint import read_checkpoint
 from lnf_lens.models.devices import pick_device
+from lnf_lens.models.quiet import quietly
+from lnf_lens.models.wrap import wrap
+
+__all__ = ["SOURCES", "Source", "load_model", "load_source", "opening_ids"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ def load_model(
     """A `TransformerBridge` with unprocessed weights, read from safetensors, with no remote code.
 
     `device` defaults to CUDA where there is one; "auto" spreads the model over all GPUs by Accelerate's device map.
+    `revision` is a branch, tag or commit on the hub. All files come from its commit, which `run.json` records.
+
+    The model is refused if a weight is missing, or if the bridge's logits are not Hugging Face's.
+
+        model = load_model("EleutherAI/pythia-70m", revision="step1000")
     """
     dtype = str(dtype).removeprefix("torch.")
     check_choice("dtype", dtype, DTYPES)
@@ -45,69 +51,12 @@ def load_model(
 
 def load_source(source: Source) -> Any:
     device_map = "auto" if source.device == "auto" else {"": pick_device(source.device)}
-    dtype = getattr(torch, source.dtype)
-    with _quietly():
-        from transformer_lens.model_bridge import TransformerBridge
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-        options = {"revision": source.revision, "trust_remote_code": False}
-        try:
-            config = AutoConfig.from_pretrained(source.name, **options)
-            if getattr(config, "activation_function", None) == "gelu_new":
-                # The same function, in one kernel instead of eight.
-                config.activation_function = "gelu_pytorch_tanh"
-            if any(kind.endswith("ForMaskedLM") for kind in config.architectures or []) or config.is_encoder_decoder:
-                raise ValueError("it is not a causal language model")
-            tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
-            original = AutoModelForCausalLM.from_pretrained(
-                source.name,
-                config=config,
-                dtype=dtype,
-                device_map=device_map,
-                attn_implementation="eager",
-                use_safetensors=True,
-                **options,
-            )
-            model = TransformerBridge.boot_transformers(
-                source.name, hf_model=original, tokenizer=tokenizer, dtype=dtype, device=original.device
-            )
-        except (OSError, ValueError, KeyError, NotImplementedError) as error:
-            raise LensError(f"cannot load model {source.name!r}: {str(error).splitlines()[0]}") from error
-    SOURCES[model] = replace(source, revision=getattr(config, "_commit_hash", None) or source.revision)
-    return model.eval()
-
-
-def opening_ids(model: Any) -> tuple[int, ...]:
-    """The special tokens that the model's own tokenizer puts before a text. TransformerLens's copy always adds BOS."""
-    if not model.tokenizer.name_or_path:
-        return _opening_ids(model.tokenizer)
-    return _published_opening_ids(model.tokenizer.name_or_path, SOURCES[model].revision if model in SOURCES else None)
-
-
-@lru_cache(maxsize=16)
-def _published_opening_ids(name: str, revision: str | None) -> tuple[int, ...]:
-    from transformers import AutoTokenizer
-
-    with _quietly():
-        return _opening_ids(AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False))
-
-
-def _opening_ids(tokenizer: Any) -> tuple[int, ...]:
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    return tuple(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence the loaders' chatter. The hub's download bars stay, since it shows them only to a watching user."""
-    from transformers.utils import logging as hub_logging
-
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    hook = hub_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        hub_logging.set_tqdm_hook(hook)
-        logging.disable(disabled)
+        with quietly():
+            checkpoint = read_checkpoint(source.name, source.revision, getattr(torch, source.dtype), device_map)
+            model = wrap(checkpoint.model, checkpoint.tokenizer, source.name)
+    except (LensError, OSError, ValueError, KeyError, RuntimeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise LensError(f"cannot load model {source.name!r}: {cause}") from error
+    SOURCES[model] = replace(source, revision=checkpoint.commit)
+    return model

@@ -10,6 +10,7 @@ GROUPED = {**SHAPE, "num_key_value_heads": 2}
 # Windows are shorter than the prompts, caps are low enough to bite, and d_head × heads need not be d_model.
 GEMMA = {**GROUPED, "head_dim": 12, "sliding_window": 5, "query_pre_attn_scalar": 9}
 ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+HYBRID = {"num_hidden_layers": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4},
     "gpt_neox": SHAPE,
@@ -25,6 +26,9 @@ ARCHITECTURES = {
 OTHERS = {
     "stablelm": GROUPED,
     "opt": {**SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 32},
+    "cohere": GROUPED,
+    "cohere2": {**GROUPED, "sliding_window": 5, "layer_types": ALTERNATING},
+    "qwen3_5_text": {**GROUPED, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **HYBRID},
     "bert": {**SHAPE, "architectures": ["BertForMaskedLM"]},
 }
 CHAT = (
@@ -61,11 +65,12 @@ def tokenizer(adds_bos):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT, **specials)
 
 
-def save(kind, folder):
+def save(kind, folder, **settings):
+    """`settings` go into the model's configuration."""
     words = tokenizer(adds_bos=kind != "gpt2")
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     options = {"vocab_size": len(words) + 3, "max_position_embeddings": 512, **ids, **(ARCHITECTURES | OTHERS)[kind]}
-    config = AutoConfig.for_model(kind, **options)
+    config = AutoConfig.for_model(kind, **options | settings)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     randomise(model)
