@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch]:
     """The plan depends on the model's shape and the prompts alone, so a resumed run has the same shards."""
-    threshold = getattr(adapter, "rope_threshold", None)
+    threshold = adapter.rope_threshold
     if threshold is not None:
         for side in _sides(prompts):
             _check_no_crossing(side, threshold)

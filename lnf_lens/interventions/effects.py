@@ -1,6 +1,6 @@
 """The result of a sweep: every variant's effect on every example."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.engine import Measured
@@ -33,22 +35,41 @@ _OURS = {
     "high",
     "significant",
     "p_adjusted",
+    "n_examples",
 }
 _ROWS_AT_ONCE = 200_000
 
 
-def carried_columns(prompts: Prompts) -> pd.DataFrame:
-    """The prompt table's other columns. One whose name we use gets the prefix `data_`."""
+def carried_columns(prompts: Prompts, labels: Iterable[str]) -> pd.DataFrame:
+    """The prompt table's other columns. One whose name we use, here or in any result, gets the prefix `data_`."""
     columns = pd.DataFrame(index=range(len(prompts))) if prompts.columns is None else prompts.columns
-    return columns.rename(columns=lambda name: f"data_{name}" if name in _OURS else name)
+    for name in sorted({*_OURS, *labels} & set(columns)):
+        free = f"data_{name}"
+        while free in columns:
+            free = f"data_{free}"
+        columns = columns.rename(columns={name: free})
+    return columns
+
+
+def independent_units(prompts: Prompts) -> Int[np.ndarray, " example"]:
+    """A label for each example, shared by the rows of one `group`, and by rows with the same prompt and answer."""
+    rows = np.arange(len(prompts))
+    content = np.column_stack([prompts.right_padded_ids, prompts.lengths, prompts.answers])
+    links = [np.unique(content, axis=0, return_inverse=True)[1]]
+    if prompts.columns is not None and "group" in prompts.columns:
+        links.append(pd.factorize(prompts.columns["group"], use_na_sentinel=False)[0])
+    first_alike = np.concatenate([np.unique(labels, return_index=True)[1][labels] for labels in links])
+    graph = sparse.coo_array((np.ones(len(first_alike)), (np.tile(rows, len(links)), first_alike)), (len(rows),) * 2)
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Shown):
     """`drop = clean − intervened`, so a positive drop means that the edited part supported the answer.
 
-    `variants` and `examples` label the two axes. `plain_because` is None where the fast path ran, and `noise` is how
-    far rounding alone moved the metric of a no-op.
+    `variants` and `examples` label the two axes. `plain_because` is None where the fast path ran. `noise` is the most
+    that rounding alone moved the first metric, and `floor` how far it moved each variant's metric on average. Examples
+    with the same label in `units` are not independent. A drop is NaN where the prompt lacks the edited token.
     """
 
     variants: pd.DataFrame
@@ -58,18 +79,31 @@ class Effects(Shown):
     population: bool = False
     plain_because: str | None = None
     noise: float = 0.0
+    floor: Float[np.ndarray, " variant"] = None  # type: ignore[assignment]
+    units: Int[np.ndarray, " example"] = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        # Format 1 has neither of these, and its noise is in nats or logits.
+        if self.floor is None:
+            in_nats = ~self.variants["metric"].isin(["prob", "accuracy"])
+            object.__setattr__(self, "floor", np.where(in_nats, self.noise, 0.0))
+        if self.units is None:
+            groups = self.examples.get("group", self.examples.index)
+            object.__setattr__(self, "units", pd.factorize(groups, use_na_sentinel=False)[0])
 
     @classmethod
     def of(cls, measured: Measured, labels: Sequence[dict[str, Any]], prompts: Prompts) -> "Effects":
         """The measurements, with one dictionary of labels for each variant."""
         return cls(
             variants=pd.DataFrame([{"metric": metric, **label} for metric in measured.values for label in labels]),
-            examples=carried_columns(prompts),
+            examples=carried_columns(prompts, labels[0]),
             clean=np.stack(list(measured.clean.values()), axis=1).repeat(len(labels), axis=1),
             intervened=np.concatenate(list(measured.values.values()), axis=1),
             population=prompts.population,
             plain_because=measured.plain_because,
-            noise=measured.noise,
+            noise=float(next(iter(measured.rounding.values())).max()),
+            floor=np.repeat([moves.mean(dtype=float) for moves in measured.rounding.values()], len(labels)),
+            units=np.arange(len(prompts)) if prompts.population else independent_units(prompts),
         )
 
     @classmethod
@@ -82,6 +116,7 @@ class Effects(Shown):
             intervened=np.concatenate([part.intervened for part in parts], axis=1),
             plain_because=next((part.plain_because for part in parts if part.plain_because), None),
             noise=max(part.noise for part in parts),
+            floor=np.concatenate([part.floor for part in parts]),
         )
 
     @property
@@ -94,7 +129,7 @@ class Effects(Shown):
 
     @property
     def sample(self) -> Sample:
-        return Sample.of(self.examples, self.population)
+        return Sample(self.units, self.population)
 
     @property
     def _panels(self) -> list[str]:
@@ -114,12 +149,17 @@ class Effects(Shown):
             kept[axis] &= column.isin(value if isinstance(value, list) else [value]).to_numpy()
             if not kept[axis].any():
                 raise LensError(f"nothing has {name} {value!r}; there is {column.unique()[:10].tolist()}")
+        return self._part(np.flatnonzero(kept[0]), np.flatnonzero(kept[1]))
+
+    def _part(self, examples: Int[np.ndarray, " example"], variants: Int[np.ndarray, " variant"]) -> "Effects":
         return replace(
             self,
-            examples=self.examples[kept[0]],
-            variants=self.variants[kept[1]].reset_index(drop=True),
-            clean=self.clean[np.ix_(*kept)],
-            intervened=self.intervened[np.ix_(*kept)],
+            examples=self.examples.iloc[examples],
+            variants=self.variants.iloc[variants].reset_index(drop=True),
+            clean=self.clean[np.ix_(examples, variants)],
+            intervened=self.intervened[np.ix_(examples, variants)],
+            floor=self.floor[variants],
+            units=self.units[examples],
         )
 
     def frames(self) -> Iterator[pd.DataFrame]:
@@ -135,7 +175,7 @@ class Effects(Shown):
                 pd.DataFrame({"clean": clean, "intervened": intervened, "drop": clean - intervened}),
                 examples.reset_index(drop=True),
             ]
-            yield pd.concat(columns, axis=1)
+            yield pd.concat(columns, axis=1)[~np.isnan(clean - intervened)]
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each example and variant."""
@@ -155,19 +195,34 @@ class Effects(Shown):
 
     @cached_property
     def _summary(self) -> pd.DataFrame:
+        measured = ~np.isnan(self.drop)
+        if measured.all():
+            return self._summary_of_complete(families=1)
+        # A token far from the end is in the long prompts only, so each set of examples is summarised alone.
+        example_sets, set_of_variant = np.unique(measured, axis=1, return_inverse=True)
+        parts = []
+        for number, examples in enumerate(example_sets.T):
+            variants = np.flatnonzero(set_of_variant == number)
+            part = self._part(np.flatnonzero(examples), variants)
+            summary = part._summary_of_complete(families=example_sets.shape[1]) if examples.any() else part._labels
+            parts.append(summary.drop(columns=part._labels.columns).set_axis(variants))
+        summary = self._labels.join(pd.concat(parts)).assign(n_examples=measured.sum(0))
+        return summary.assign(significant=summary["significant"].eq(True)) if "significant" in summary else summary
+
+    def _summary_of_complete(self, families: int) -> pd.DataFrame:
+        """These variants are one of so many `families` that are tested apart, and that share the 5% equally."""
         sample, drop = self.sample, self.drop
         mean, low, high = sample.interval(drop)
         means = {name: getattr(self, name).mean(0, dtype=float) for name in ("clean", "intervened")}
         frame = self._labels.assign(**means, drop=mean)
         if self.population:
             return frame
-        families = self.variants.groupby([name for name in ("seed", "metric", "mode") if name in self.variants])
+        tested_together = self.variants.groupby([name for name in ("seed", "metric", "mode") if name in self.variants])
         p = np.ones(len(frame))
-        for columns in families.indices.values():
-            p[columns] = sample.adjusted_p(drop[:, columns])
-        # The noise is in nats or logits, so it says nothing of a small probability.
-        above_noise = np.abs(mean) > np.where(self.variants["metric"].isin(["prob", "accuracy"]), 0, self.noise)
-        return frame.assign(low=low, high=high, p_adjusted=p, significant=(p <= 1 - CONFIDENCE) & above_noise)
+        for columns in tested_together.indices.values():
+            p[columns] = np.minimum(families * sample.adjusted_p(drop[:, columns]), 1)
+        significant = (p <= 1 - CONFIDENCE) & (np.abs(mean) > self.floor)
+        return frame.assign(low=low, high=high, p_adjusted=p, significant=significant)
 
     def top(self, count: int = 5) -> pd.DataFrame:
         """The largest drops of each panel, by size, among those that can be told from zero."""
@@ -217,6 +272,7 @@ class Effects(Shown):
             **{name: getattr(self, name) for name in ("population", "plain_because", "noise")},
         }
         arrays = {"clean": self.clean, "intervened": self.intervened, "example": self.examples.index.to_numpy()}
+        arrays |= {"floor": self.floor, "units": self.units}
         return encode_arrays("effects", arrays, details)
 
     def save(self, path: str | Path) -> None:
@@ -226,4 +282,4 @@ class Effects(Shown):
     def load(cls, path: str | Path) -> "Effects":
         arrays, details = load_arrays(path, "effects")
         examples = pd.DataFrame(details.pop("examples"), index=arrays.pop("example"))
-        return cls(pd.DataFrame(details.pop("variants")), examples, arrays["clean"], arrays["intervened"], **details)
+        return cls(pd.DataFrame(details.pop("variants")), examples, **arrays, **details)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from lnf_lens import limits
@@ -20,7 +21,7 @@ from lnf_lens.interventions.edits import Edit, Readings, resolve
 from lnf_lens.interventions.metrics import Targets, at_least_float32
 from lnf_lens.interventions.packed import PackedRun
 from lnf_lens.interventions.plain import PlainRun
-from lnf_lens.interventions.prompts import Prompts
+from lnf_lens.interventions.prompts import FromEnd, Prompts
 from lnf_lens.interventions.writes import Tap, Variant, aligned, span_weights
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
@@ -74,13 +75,16 @@ class BatchRun:
 
 @dataclass(frozen=True)
 class Measured:
-    """`values[metric]` is [example, variant]. `noise` is the most that rounding alone moved the no-op's metric."""
+    """`values[metric]` is [example, variant], with NaN where a prompt lacks the edited token.
+
+    `rounding[metric]` is how far rounding alone moved each example's value.
+    """
 
     clean: Arrays
     values: Arrays
     observed: Arrays
     plain_because: str | None
-    noise: float
+    rounding: Arrays
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class Engine:
         if not isinstance(prompts, Prompts):
             raise LensError(f"expected Prompts, not a {type(prompts).__name__}; see Prompts.from_frame")
         self.adapter, self.prompts, self.job = adapt(model), prompts, job or Job()
-        self.examples = torch.arange(len(prompts))
+        self.examples, self.fast = torch.arange(len(prompts)), fast
         _check_fit(self.adapter, prompts)
         if self.job.distributed:
             self.adapter.check_portable()
@@ -118,7 +122,7 @@ class Engine:
     @contextmanager
     def running(self, kind: str, **settings: Any) -> Iterator[bool]:
         def identity() -> dict[str, Any]:
-            return {**settings, "model": self.adapter.describe(), "data": self.prompts.fingerprint()}
+            return {**settings, **self.adapter.identity(), "data": self.prompts.fingerprint(), "fast": self.fast}
 
         with self.job.running(kind, identity) as whole_run:
             yield whole_run
@@ -126,9 +130,9 @@ class Engine:
     def _shards(self, label: str, task: Callable[[BatchRun], dict[str, Tensor]], key: Any) -> list[Arrays]:
         passes = None if self.plain_because else CleanPasses(self.adapter)
         work = _Work(self.adapter, replace(self.prompts, texts=None, columns=None), passes, task)
-        if self.job.folder:
+        if self.job.folder and key is not None:
             rows = digest(*(batch.rows for batch in self._plan))
-            key = digest(key, rows, self.prompts.fingerprint(), self.adapter.describe())
+            key = digest(key, rows, self.prompts.fingerprint(), self.adapter.describe(), passes is None)
         return self.job.map(label, work, self._plan, key)
 
     def per_example(self, label: str, task: Callable[[BatchRun], dict[str, Tensor]], key: Any = None) -> Arrays:
@@ -155,7 +159,7 @@ class Engine:
         shards = self._shards("means", partial(_sums, taps), taps) if taps else []
         totals = {tap: sum(shard[str(number)] for shard in shards) for number, tap in enumerate(taps)}
         return {
-            tap: torch.as_tensor(total)[None, None] / self.prompts.marks(tap.position).sum()
+            tap: torch.as_tensor(total)[None, None] / _real_tokens(self.prompts, tap).sum()
             for tap, total in totals.items()
         }
 
@@ -172,22 +176,30 @@ class Engine:
         edits = [edit for variant in variants for edit in variant]
         for edit in dict.fromkeys(replace(edit, heads=None) for edit in edits):
             edit.check(self.adapter, self.prompts)
-        noise = self._check_against_plain(variants, metrics)
-        task = partial(_score, [(), *variants], metrics, self.means(edits), observe)
-        arrays = self.per_example("sweep", task, (repr(variants), metrics, observe is None))
-        for metric in metrics:
-            if not np.isfinite(arrays[metric]).all():
-                raise LensError(f"the model's {metric} is not finite in {self.adapter.dtype}; try a wider dtype")
+        self._check_against_plain(variants, metrics)
+        task = partial(_score, [(), [NUDGE], *variants], metrics, self.means(edits), observe)
+        # A function has no fingerprint.
+        key = None if any(edit.change for edit in edits) else (repr(variants), metrics, observe is None)
+        arrays = self.per_example("sweep", task, key)
         scores = {metric: arrays.pop(metric) for metric in metrics}
-        clean, values = ({name: score[:, part] for name, score in scores.items()} for part in (0, slice(1, None)))
-        return Measured(clean, values, arrays, self.plain_because, noise)
+        check_finite(scores, self.adapter)
+        clean = {metric: score[:, 0] for metric, score in scores.items()}
+        rounding = {metric: np.abs(score[:, 1] - score[:, 0]) for metric, score in scores.items()}
+        values = {metric: score[:, 2:] for metric, score in scores.items()}
+        for column, variant in enumerate(variants):
+            for position in {edit.position for edit in variant if isinstance(edit.position, FromEnd)}:
+                for value in values.values():
+                    value[~self.prompts.has(position).numpy(), column] = np.nan
+        return Measured(clean, values, arrays, self.plain_because, rounding)
 
-    def _check_against_plain(self, variants: Variants, metrics: tuple[str, ...]) -> float:
+    def _check_against_plain(self, variants: Variants, metrics: tuple[str, ...]) -> None:
         """Compare a no-op and a few variants on two examples, and leave the fast path if they disagree."""
+        if self.plain_because:
+            return
         longest = int(self.prompts.lengths.argmax())
         batch = next(batch for batch in self._plan if longest in batch.rows)
         rows = list(dict.fromkeys([longest, int(batch.rows[0]), int(batch.rows[-1])]))[:2]
-        chosen = [(), *(_spread(variants) if self.plain_because is None else [])]
+        chosen = [(), *_spread(variants)]
         metric = "logit_diff" if "logit_diff" in metrics else "logprob"
 
         def run(rows: list[int], passes: CleanPasses | None = None) -> BatchRun:
@@ -198,8 +210,7 @@ class Engine:
 
         def own_noise() -> float:
             """How far the plain path moves when the embeddings change in their last bit, so that all rounds anew."""
-            nudge = 1 + torch.finfo(self.adapter.dtype).eps
-            with self.adapter.hooked([(self.adapter.hook_name("resid_pre", 0), lambda resid, hook: resid * nudge)]):
+            with self.adapter.hooked([(self.adapter.hook_name("resid_pre", 0), nudge)]):
                 return float((scores(run(rows)) - plain).abs().max())
 
         with self.adapter.inference():
@@ -207,18 +218,23 @@ class Engine:
             taps = (edit.tap for variant in chosen for edit in variant if edit.mode == "mean")
             means = {tap: values[:1, -1:] / 2 for tap, values in run(rows[:1]).clean(taps).items()}
             plain = scores(run(rows))
-            if self.plain_because:
-                return own_noise()
             gaps = (scores(run(rows, CleanPasses(self.adapter))) - plain).abs()
             gap, rounding = float(gaps.max()), _ROUNDING[self.adapter.dtype.itemsize] * max(1, float(plain.abs().max()))
             if gap <= rounding:
-                return float(gaps[:, 0].max())
+                return
             noise = own_noise()
         if not gap <= 10 * noise:
             self.plain_because = f"the fast sweep differed from it by {gap:.2g} in this model"
             del self._plan
             warnings.warn(f"taking the plain path, because {self.plain_because}", stacklevel=2)
-        return noise
+
+
+def nudge(resid: Tensor, example: object = None, hook: object = None) -> Tensor:
+    """Changes the embedding in its last bit, so that all that follows rounds anew."""
+    return resid * (1 + torch.finfo(resid.dtype).eps)
+
+
+NUDGE = Edit("transform", "resid", 0, change=nudge)
 
 
 def _spread(variants: Variants) -> list[Sequence[Edit]]:
@@ -227,6 +243,13 @@ def _spread(variants: Variants) -> list[Sequence[Edit]]:
     for variant in filter(None, variants):
         kinds.setdefault((variant[0].mode, variant[0].component), []).append(variant)
     return [variants[0], *(alike[len(alike) // 2] for alike in kinds.values())][: _CHECKED_VARIANTS + 1]
+
+
+def check_finite(scores: Arrays, adapter: Adapter) -> None:
+    for metric, values in scores.items():
+        if not np.isfinite(values).all():
+            advice = "; try a wider dtype" if adapter.dtype.itemsize < 4 else ""
+            raise LensError(f"the model's {metric} is not finite in {adapter.dtype}{advice}")
 
 
 def _check_fit(adapter: Adapter, prompts: Prompts) -> None:
@@ -250,11 +273,14 @@ def _readings(taps: list[Tap], counts: list[int], width: int, run: BatchRun) -> 
     return shaped
 
 
+def _real_tokens(prompts: Prompts, tap: Tap) -> Bool[Tensor, "example token"]:
+    return span_weights(prompts.marks(tap.position)) & prompts.has(tap.position)[:, None]
+
+
 def _sums(taps: list[Tap], run: BatchRun) -> dict[str, Tensor]:
     readings = run.clean(taps)
     return {
-        str(number): readings[tap][span_weights(run.prompts.marks(tap.position))].double().sum(0)
-        for number, tap in enumerate(taps)
+        str(number): readings[tap][_real_tokens(run.prompts, tap)].double().sum(0) for number, tap in enumerate(taps)
     }
 
 

@@ -12,19 +12,20 @@ from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.interventions.batches import plan_batches
 from lnf_lens.interventions.edits import Head, check_heads, head_edits
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.engine import Engine, Measured
+from lnf_lens.interventions.engine import Engine, Measured, check_finite
 from lnf_lens.interventions.metrics import Targets, choose_metrics
+from lnf_lens.interventions.own_hooks import OwnHooks
 from lnf_lens.interventions.plain import PlainRun
 from lnf_lens.interventions.prompts import Position, Prompts
 from lnf_lens.interventions.recipe import RecipeHook, hooks_for_rows, recipes_in
 from lnf_lens.interventions.sweep import Names
-from lnf_lens.interventions.writes import check_fired
 from lnf_lens.jobs.job import Job
-from lnf_lens.models.adapter import Adapter, Hook, Model
+from lnf_lens.models.adapter import Hook, Model
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 
 _SET_MODES = ("zero", "mean", "patch", "edge", "edge_patch")
+_ROUNDING_EXAMPLES = 4
 
 
 def intervene(model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Names | None = None) -> Effects:
@@ -43,28 +44,17 @@ def intervene(model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Nam
     scores = []
     with adapter.inference():
         for rows in batches:
-            batch, fired = prompts.take(rows), list[str]()
-            own = hooks_for_rows(hooks, torch.tensor(rows)) if ours else []
-            watched = [] if ours else _watched(adapter, hooks, fired)
-            scores.append(PlainRun(adapter, batch).score_hooks([[], own + watched], Targets.of(batch, metrics)))
-            for name, _ in watched:
-                check_fired([name], [name] if name in fired else [])
+            batch = prompts.take(rows)
+            own = OwnHooks(adapter, hooks_for_rows(hooks, torch.tensor(rows)) if ours else hooks)
+            scores.append(PlainRun(adapter, batch).score_hooks([[], own.hooks], Targets.of(batch, metrics)))
+            own.check()
     order = np.concatenate(batches).argsort()
     values = {name: torch.cat([score[name] for score in scores]).numpy()[order] for name in metrics}
+    check_finite(values, adapter)
     clean, edited = ({name: value[:, part] for name, value in values.items()} for part in (0, slice(1, 2)))
-    return Effects.of(Measured(clean, edited, {}, "hooks run as given", 0.0), [{"edit": "all hooks"}], prompts)
-
-
-def _watched(adapter: Adapter, hooks: Sequence[Hook], fired: list[str]) -> list[Hook]:
-    """The hooks with name filters expanded, each followed by one that notes its firing."""
-    watched: list[Hook] = []
-    for wanted, function in hooks:
-        names = adapter.hook_names(wanted) if callable(wanted) else [wanted]
-        if not names:
-            raise LensError("a hook's name filter matches no hook of this model")
-        for name in names:
-            watched += [(name, function), (name, lambda activation, hook, name=name: fired.append(name))]
-    return watched
+    sample = prompts.take(range(min(len(prompts), _ROUNDING_EXAMPLES)))
+    rounding = Engine(model, sample, fast=False).measure([()], metrics).rounding
+    return Effects.of(Measured(clean, edited, {}, "hooks run as given", rounding), [{"edit": "all hooks"}], prompts)
 
 
 def ablate_sets(

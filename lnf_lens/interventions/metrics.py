@@ -80,7 +80,8 @@ class Targets:
     def score(self, readout: Readout) -> dict[str, Float[Tensor, "example variant"]]:
         answer, foil, log_normaliser, top = (part.cpu() for part in readout)
         in_answer, in_foil = (self.answer != NO_TOKEN)[:, None], (self.foil != NO_TOKEN)[:, None]
-        logprob = (answer - log_normaliser).where(in_answer, 0).sum(-1)
+        # The two come from separate products, whose rounding could put a probability above 1.
+        logprob = (answer - log_normaliser).clamp(max=0).where(in_answer, 0).sum(-1)
         normalisers = log_normaliser * (in_answer.to(answer.dtype) - in_foil.to(answer.dtype))
         logit_diff = (answer.where(in_answer, 0) - foil.where(in_foil, 0) - normalisers).sum(-1)
         right = ((top == self.answer[:, None]) | ~in_answer).all(-1) if self.needs_top else logit_diff > 0

@@ -17,14 +17,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lnf_lens.interventions.clean import CleanPass, CleanPasses, EnoughSeen, Nodes, run_block, token_tree
-from lnf_lens.interventions.metrics import Readout, Targets, at_least_float32
+from lnf_lens.interventions.metrics import Readout, Targets
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
+from lnf_lens.interventions.readout import read_out
 from lnf_lens.interventions.writes import Layout, Tap, Variant, check_fired, read
 from lnf_lens.models.adapter import Adapter
 
 # Attention within a pack is quadratic in this.
 PACK_TOKENS = 160
-_VOCABULARY_BLOCK = 2048
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class PackedRun:
         for pack in self._packs(variants, top, last, end):
             resid, layouts, _ = self._forward(pack, top, ())
             scored = torch.stack([slots + layout.shift[:, None] for layout in layouts], dim=1)
-            readouts.append(_unembed(self.adapter, resid[rows, scored.clamp(max=resid.shape[1] - 1)], targets))
+            readouts.append(read_out(self.adapter, resid[rows, scored.clamp(max=resid.shape[1] - 1)], targets))
             numbers += [member.number for member in pack]
         order = torch.tensor(numbers).argsort()
         return targets.score(Readout(*(torch.cat(parts, dim=1)[:, order] for parts in zip(*readouts, strict=True))))
@@ -140,33 +140,3 @@ class PackedRun:
                 resid = run_block(adapter, layer, resid, key_positions[:, keys], visible[:, :size, keys], extend)
         check_fired(names, fired)
         return resid, layouts, seen
-
-
-def _unembed(adapter: Adapter, resid: Float[Tensor, "example variant slot d_model"], targets: Targets) -> Readout:
-    """Two columns of the logits everywhere, and the whole vocabulary, a block at a time, only where it is needed."""
-    weight, bias = adapter.unembedding()
-    hidden = adapter.final_norm(resid.flatten(1, 2)).view_as(resid).to(weight.device)
-
-    def capped(logits: Tensor) -> Tensor:
-        return adapter.soft_cap * torch.tanh(logits / adapter.soft_cap) if adapter.soft_cap else logits
-
-    answer, foil = (
-        capped(torch.einsum("evsd,esd->evs", *map(at_least_float32, (hidden, weight[ids]))) + bias[ids][:, None])
-        for ids in (targets.answer, targets.foil)
-    )
-    log_normaliser, top = torch.zeros_like(answer), torch.zeros_like(answer, dtype=torch.long)
-    needed = targets.needs_vocabulary[:, None].expand_as(answer)
-    if needed.any():
-        rows, totals, peaks = hidden[needed], [], []
-        for block in zip(weight.split(_VOCABULARY_BLOCK), bias.split(_VOCABULARY_BLOCK), strict=True):
-            logits = capped(at_least_float32(torch.nn.functional.linear(rows, *block)))
-            if targets.needs_top:
-                peaks.append(logits.max(1))
-            peak = logits.amax(1)
-            totals.append(logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
-        log_normaliser[needed] = torch.stack(totals).logsumexp(0)
-        if peaks:
-            values, columns = (torch.stack(parts) for parts in zip(*peaks, strict=True))
-            best = values.argmax(0)
-            top[needed] = best * _VOCABULARY_BLOCK + columns.gather(0, best[None])[0]
-    return Readout(answer, foil, log_normaliser, top)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lnf_lens.interventions.metrics import Readout, Targets, at_least_float32
 from lnf_lens.interventions.prompts import NO_TOKEN, Prompts
+from lnf_lens.interventions.readout import wide_logits
 from lnf_lens.interventions.recipe import Recipe
 from lnf_lens.interventions.writes import Layout, Tap, Variant, check_fired, read
 from lnf_lens.models.adapter import Adapter, Hook
@@ -27,7 +28,7 @@ class PlainRun:
     ) -> dict[str, Float[Tensor, "example variant"]]:
         readouts = []
         for hooks in hook_lists:
-            with self.adapter.hooked(hooks):
+            with self.adapter.hooked(hooks), wide_logits(self.adapter):
                 logits = at_least_float32(self._slot_logits(targets))
             chosen = (
                 logits.gather(2, ids.clamp(min=0)[..., None].to(logits.device))[..., 0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,14 @@ from lnf_lens.models.adapter import Model
 from lnf_lens.report.display import TokenRow, TokenView, captioned
 from lnf_lens.tables.read import Table, read_table
 
-Position = str | int
+
+class FromEnd(NamedTuple):
+    """The token so many from each prompt's end, which a short prompt lacks. There it marks the first token."""
+
+    tokens: int
+
+
+Position = str | int | FromEnd
 REQUIRED = ("prompt", "answer")
 _READ = re.compile(r"answer|foil|counterfactual|(counterfactual_)?(prompt|reply_start|source|source_start|position_.+)")
 # What `to_frame(tokens=True)` adds. It describes one model's tokens, so it is dropped on reading.
@@ -180,6 +187,8 @@ class Prompts:
 
     def _mark(self, position: Position) -> Bool[Tensor, "example pos"]:
         index, lengths = torch.arange(self.right_padded_ids.shape[1]), self.lengths[:, None]
+        if isinstance(position, FromEnd):
+            return index == (lengths - position.tokens).clamp(min=0)
         if not isinstance(position, str):
             shortest = int(lengths.min())
             check_range("a token index that every prompt has", position, -shortest, shortest - 1)
@@ -193,6 +202,10 @@ class Prompts:
             raise LensError("these prompts have no source; add a column 'source' with the words to read from")
         check_choice("position", position, self.positions)
         return {"last": index == lengths - 1, "all": index < lengths, **self.right_padded_spans}[position]
+
+    def has(self, position: Position) -> Bool[Tensor, " example"]:
+        """Which prompts are long enough to have a token at this position."""
+        return self.lengths >= (position.tokens if isinstance(position, FromEnd) else 1)
 
     def paired(self) -> "Prompts":
         """The counterfactual prompts, with this table's answers."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
@@ -25,8 +26,11 @@ class Recipe:
         adapter = self.adapter
         edits: list[Hook] = [(name, _EditHook(self, name)) for name in self.edited]
         watched = [adapter.hook_name("z", layer) for site, layer in self.edited.values() if site == "pattern"]
+        patterns = adapter.hook_names(lambda name: name.endswith("attn.hook_pattern"))
+        mask_guards = [(name, _MaskGuard(self, name)) for name in patterns[:1]]
         return [
             (adapter.token_hook, _TokenGuard(self, adapter.token_hook)),
+            *mask_guards,
             *edits,
             *((name, RecipeHook(self, name)) for name in watched),
             (end := adapter.hook_name("resid_post", adapter.n_layers - 1), _FiredGuard(self, end)),
@@ -91,6 +95,19 @@ class _TokenGuard(RecipeHook):
         whole = activation.shape[1] >= tokens.shape[1] and len(activation) == len(tokens)
         if whole and not self.recipe.adapter.saw_tokens(activation[:, : tokens.shape[1]], tokens):
             raise LensError(f"these hooks were made for other tokens; {_ADVICE}")
+
+
+class _MaskGuard(RecipeHook):
+    """No hook sees the mask itself. Without it, a short prompt's first token attends to the padding."""
+
+    def __call__(self, activation: Tensor, hook: Any) -> None:
+        prompts = self.recipe.prompts
+        examples, width = prompts.tokens.shape
+        if not prompts.padding.any() or len(activation) != examples or activation.shape[2] < width:
+            return
+        of_first_token = activation[torch.arange(examples), :, prompts.padding, :width].sum(1).cpu()
+        if (of_first_token[prompts.mask == 0] > 0).any():
+            raise LensError(f"these prompts differ in length, and the model read their padding; {_ADVICE}")
 
 
 class _FiredGuard(RecipeHook):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import torch
+
 from lnf_lens.choices import HEAD_MODES, LAYER_MODES
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_choice
@@ -12,7 +14,7 @@ from lnf_lens.interventions.edits import Edit, Head, Receiver, check_heads, chec
 from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
 from lnf_lens.interventions.engine import Engine
 from lnf_lens.interventions.metrics import choose_metrics
-from lnf_lens.interventions.prompts import Position, Prompts
+from lnf_lens.interventions.prompts import FromEnd, Position, Prompts
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Adapter, Model
 
@@ -118,8 +120,8 @@ def sweep_paths(
 
 def run_sweep(engine: Engine, edits: list[Edit], metric: Names | None) -> Effects:
     prompts, metrics = engine.prompts, choose_metrics(engine.prompts, metric)
-    forward = [edit for edit in edits if edit.mode != "restore"]
-    restoring = [edit for edit in edits if edit.mode == "restore"]
+    forward = [edit for edit in edits if edit.mode != "restore" and prompts.has(edit.position).any()]
+    restoring = [edit for edit in edits if edit.mode == "restore" and prompts.paired().has(edit.position).any()]
     sides = [(engine, forward)] if forward else []
     if restoring:
         swapped = Engine(engine.adapter.model, prompts.swapped(), engine.plain_because is None, engine.job)
@@ -141,10 +143,19 @@ def run_sweep(engine: Engine, edits: list[Edit], metric: Names | None) -> Effect
 def labels_of(edits: Sequence[Edit]) -> list[dict[str, Any]]:
     any_heads = any(edit.heads for edit in edits)
     return [
-        {name: getattr(edit, name) for name in ("mode", "component", "position", "layer")}
+        {
+            "mode": edit.mode,
+            "component": edit.component,
+            "position": _position_label(edit.position),
+            "layer": edit.layer,
+        }
         | ({"head": edit.heads[0] if edit.heads else WHOLE_LAYER} if any_heads else {})
         for edit in edits
     ]
+
+
+def _position_label(position: Position) -> str | int:
+    return -position.tokens if isinstance(position, FromEnd) else position
 
 
 def chosen_heads(adapter: Adapter, layers: Layers, heads: Iterable[Head] | None) -> list[Head]:
@@ -176,12 +187,14 @@ def _choices(what: str, value: Names, choices: Sequence[str]) -> list[str]:
 
 
 def _positions(prompts: Prompts, position: Positions) -> list[Position]:
-    if not isinstance(position, str) or position != "each":
-        return _listed(position)
+    return [place for name in _listed(position) for place in (_every_token(prompts) if name == "each" else [name])]
+
+
+def _every_token(prompts: Prompts) -> list[Position]:
+    """Prompts of different lengths line up at their ends."""
     sides = [prompts] if prompts.counterfactual is None else [prompts, prompts.counterfactual]
-    shortest, longest = (
-        min(int(side.lengths.min()) for side in sides),
-        max(side.right_padded_ids.shape[1] for side in sides),
-    )
-    # Prompts of different lengths line up at their ends.
-    return list(range(shortest) if shortest == longest else range(-shortest, 0))
+    lengths = torch.cat([side.lengths for side in sides])
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    if shortest == longest:
+        return list(range(longest))
+    return [FromEnd(tokens) for tokens in range(longest, 0, -1)]

@@ -132,5 +132,6 @@ def check_fired(expected: Iterable[str], fired: Iterable[str]) -> None:
     for name in expected:
         if name not in order:
             raise LensError(f"the hook {name} never fired in this model, so it had no effect")
-        if name.endswith("hook_pattern") and order[name] > order.get(name.replace("pattern", "z"), len(order)):
+        attention, _, point = name.rpartition(".")
+        if point in ("hook_pattern", "hook_attn_scores") and order[name] > order.get(f"{attention}.hook_z", len(order)):
             raise LensError(f"this model fires {name} only after using the pattern, so edges can't be edited in it")

@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
+from lnf_lens.models import fingerprint
 from lnf_lens.models.kernels import FastLinear
 
 Model = Any
@@ -20,11 +20,12 @@ Hook = tuple[str, Callable[..., Any]]
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _ATTENTION_SITES = ("q", "k", "v", "pattern", "z")
-_FINGERPRINT_SAMPLE = 2**14
 
 
 class Adapter(ABC):
     token_hook: str
+    # The length past which the model encodes a whole text differently, if there is one.
+    rope_threshold: int | None = None
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -60,7 +61,9 @@ class Adapter(ABC):
 
     @property
     def has_own_hooks(self) -> bool:
-        return any(point.fwd_hooks for point in self._hook_points.values())
+        """Whether the user has attached any hook, by TransformerLens or by PyTorch."""
+        by_lens = any(point.fwd_hooks for point in self._hook_points.values())
+        return by_lens or fingerprint.has_pytorch_hooks(self._modules)
 
     @contextmanager
     def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
@@ -90,7 +93,9 @@ class Adapter(ABC):
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:
-        return list(self.model.modules())
+        # A bridge holds its Hugging Face model outside its own tree of modules.
+        original = getattr(self.model, "original_model", self.model)
+        return list(dict.fromkeys([*self.model.modules(), *original.modules()]))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -100,23 +105,43 @@ class Adapter(ABC):
         return next(self.model.blocks[layer].parameters()).device
 
     def describe(self) -> dict[str, Any]:
-        """What `run.json` records. The fingerprint hashes an evenly spaced sample of every weight tensor."""
-        samples = []
-        for weight in self.model.parameters():
-            index = torch.arange(0, weight.numel(), weight.numel() // _FINGERPRINT_SAMPLE | 1, device=weight.device)
-            samples.append(weight.detach().take(index).cpu().double().numpy())
+        """What `run.json` records, with hashes of all the weights and settings."""
         return {
             "class": type(self.model).__name__,
             "name": self.model.cfg.model_name,
             "dtype": str(self.dtype).removeprefix("torch."),
-            "weights_fingerprint": digest(*samples),
+            **self.fingerprints,
             **self._provenance(),
         }
 
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """An adapter serves one call, during which the model stays as it is."""
+        configurations = [vars(self.model.cfg)]
+        if hasattr(self.model, "original_model"):
+            configurations.append(self.model.original_model.config.to_dict())
+        return {
+            "weights_fingerprint": fingerprint.weights_fingerprint(self._modules),
+            "settings_fingerprint": fingerprint.settings_fingerprint(self._modules, configurations),
+        }
+
+    def why_unrepeatable(self) -> str | None:
+        """Why the fingerprints don't say all that this model computes, if they don't."""
+        if self.has_own_hooks:
+            return "the model has hooks attached, which cannot be fingerprinted"
+        if name := fingerprint.foreign_class(self._modules):
+            return f"the model has a module of your own ({name}), which cannot be fingerprinted"
+        return None
+
+    def identity(self) -> dict[str, Any]:
+        """The model's part of a run's settings."""
+        reason = self.why_unrepeatable()
+        return {"model": self.describe()} | ({"unrepeatable": reason} if reason else {})
+
     def check_portable(self) -> None:
         """Raise unless a worker can build the same model."""
-        if self.has_own_hooks:
-            raise LensError("hooks attached to the model don't travel to workers; remove them, or use one process")
+        if reason := self.why_unrepeatable():
+            raise LensError(f"{reason}, and such things don't travel to workers; use one process")
 
     @abstractmethod
     def _provenance(self) -> dict[str, Any]: ...

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, Model, additive_mask
 from lnf_lens.models.load import SOURCES, Source, load_source
@@ -40,7 +41,7 @@ class BridgeAdapter(Adapter):
         self.rope_threshold = rope_threshold(self._config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _on_worker, (SOURCES[self.model], self.describe()["weights_fingerprint"])
+        return _on_worker, (SOURCES[self.model], digest(self.fingerprints))
 
     def check_portable(self) -> None:
         super().check_portable()
@@ -162,6 +163,8 @@ def _release_pattern(block: Any) -> None:
 @lru_cache(maxsize=1)
 def _on_worker(source: Source, fingerprint: str) -> BridgeAdapter:
     adapter = BridgeAdapter(load_source(source))
-    if adapter.describe()["weights_fingerprint"] != fingerprint:
-        raise LensError(f"a worker loaded {source.name} and its weights differ from yours; were they edited?")
+    if digest(adapter.fingerprints) != fingerprint:
+        raise LensError(
+            f"a worker loaded {source.name} and its settings or weights differ from yours; were they edited?"
+        )
     return adapter

@@ -127,3 +127,11 @@ def test_light_commands_skip_heavy_imports(arguments, unwanted):
     lines = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported and not {unwanted, "transformer_lens"} & imported
+
+
+def test_position_each(lm, tiny_folder):
+    tiny.frame().to_csv("mine.csv", index=False)
+    options = ["--data", "mine.csv", "--layers", 2, "--position", "each", "--out", "out"]
+    assert run("ablate", "--model", tiny_folder("llama"), *options) == 0
+    lengths = ll.Prompts.from_frame(lm, tiny.frame()).lengths
+    assert read_csv("out/effects.csv").groupby("example")["position"].nunique().tolist() == lengths.tolist()

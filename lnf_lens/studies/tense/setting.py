@@ -63,7 +63,7 @@ class Setting:
     def identity(self) -> dict[str, Any]:
         options = {"task": self.task.name, "style": self.task.style, "prefix": self.prefix, "layers": self.layers}
         data = {"examples": self.size, "seed": self.seed, "data": self.fixed_prompts.fingerprint()}
-        return options | data | {"model": self.adapter.describe()}
+        return options | data | adapt(self.model).identity()
 
     def paraphrases(self, examples: list[Example], open_prompts: Prompts, hooks: Any = ()) -> pd.DataFrame:
         """The model's own paraphrase of each example, and the tense that we find in it."""
