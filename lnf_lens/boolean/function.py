@@ -74,7 +74,10 @@ class BooleanFunction:
 
     @classmethod
     def from_callable(cls, function: Callable[..., Any], bits: int | None = None) -> "BooleanFunction":
-        """From `lambda a, b: ...` with one argument a bit, or, given `bits`, from `lambda x: ...` of their tuple."""
+        """From `lambda a, b: ...` with one argument a bit, or, given `bits`, from `lambda x: ...` of their tuple.
+
+        With `bits=1`, both `lambda a: not a` and `lambda x: x[0]` mean what they say.
+        """
         parameters = list(inspect.signature(function).parameters.values())
         variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
         required = sum(parameter.default is parameter.empty for parameter in parameters)
@@ -83,6 +86,8 @@ class BooleanFunction:
         takes_tuple = bits is not None and required == 1 and not variadic
         bits = required if bits is None else bits
         check_range("the count of bits", bits, 1, limits.BITS)
+        if takes_tuple and bits == 1 and _outputs_on_one_bit(function) == {0, 1}:
+            takes_tuple = False
         outputs = []
         for index, x in enumerate(map(tuple, cube(bits).tolist())):
             output = function(x) if takes_tuple else function(*x)
@@ -90,6 +95,13 @@ class BooleanFunction:
                 hint = "; write `not x` in place of `~x`" if output in (-1, -2) else ""
                 raise LensError(f"the callable gave {output!r} on {input_label(index, bits)}, not 0 or 1{hint}")
             outputs.append(output)
+        # `not a` and `a == 1` accept a tuple too, and then give the same output on every input.
+        seen = {int(output) for output in outputs}
+        if takes_tuple and len(seen) == 1 and _outputs_on_one_bit(function) - seen:
+            raise LensError(
+                f"with bits={bits}, the callable's one argument is the tuple of all bits, but it is used as one "
+                "bit; write x[0] for the first bit, or take one argument a bit and leave out bits="
+            )
         name = getattr(function, "__name__", "<lambda>")
         return cls(outputs, None if name == "<lambda>" else name)
 
@@ -132,6 +144,15 @@ class BooleanFunction:
         from lnf_lens.report.display import captioned
 
         return captioned(self.name, self.to_frame())
+
+
+def _outputs_on_one_bit(function: Callable[..., Any]) -> set[int]:
+    """What the callable gives on a bare 0 and a bare 1, or nothing if it needs a tuple."""
+    try:
+        outputs = [function(0), function(1)]
+        return {int(output) for output in outputs} if all(output in (0, 1) for output in outputs) else set()
+    except Exception:  # A callable written for a tuple may fail on a number in any way.
+        return set()
 
 
 FunctionLike = BooleanFunction | str | Path | Sequence[int] | np.ndarray | Callable[..., Any]

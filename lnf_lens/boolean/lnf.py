@@ -23,12 +23,14 @@ from lnf_lens.boolean.coefficients import SignedLog, coefficient_frame, formula_
 from lnf_lens.boolean.cube import cube
 from lnf_lens.boolean.function import BooleanFunction
 from lnf_lens.boolean.model import build_model, read_model
+from lnf_lens.boolean.rounding import score_uncertainty
 from lnf_lens.boolean.terms import Weights, head_outputs, presence
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.report.display import table_html, table_text
 
 Inputs = Tensor | np.ndarray | Sequence[Sequence[int]] | None
 _BLOCK = 2**15
+_EXACT_WAY = "To rebuild an LNF exactly, use lnf.to_model() or LNF(lnf.log_s, lnf.v, lnf.c)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,10 +49,15 @@ class LNF:
         return cls(terms.log_s[0], terms.v[0], terms.c[0], weights)
 
     @classmethod
-    def from_coefficients(cls, A: Any, b: Any, C: Any, d: Any, c: Any = 0.0) -> "LNF":
-        """`A` and `C` are [head, bit], and `b` and `d` [head]. Refuses coefficients that no head has."""
+    def from_coefficients(cls, A: Any, b: Any, C: Any, d: Any, c: Any = 0.0, *, tolerance: float = 1e-6) -> "LNF":
+        """The heads (A·x + b) / (C·x + d), as in `from_coefficients([[0, 0]], [-29], [[1, 1]], [1])`.
+
+        `A` and `C` are [head, bit], and `b` and `d` [head]. Refuses coefficients that no head has, and those whose
+        rounding could move a score by more than `tolerance`. `LNF(lnf.log_s, lnf.v, lnf.c)` copies any LNF exactly.
+        """
         try:
-            A, b, C, d, c = (torch.tensor(np.asarray(part, dtype=float)) for part in (A, b, C, d, c))
+            given = [np.asarray(part) for part in (A, b, C, d, c)]
+            A, b, C, d, c = (torch.tensor(part.astype(float)) for part in given)
         except (ValueError, TypeError, OverflowError) as error:
             raise LensError(f"the coefficients must be rectangular arrays of float64 numbers: {error}") from error
         if A.ndim != 2 or C.shape != A.shape or not b.shape == d.shape == A.shape[:1] or c.numel() != 1:
@@ -58,10 +65,19 @@ class LNF:
             raise LensError(f"A, b, C, d, c need the shapes [head, bit], [head], [head, bit], [head], [], not {shapes}")
         check_range("the count of bits", A.shape[1], 1, limits.BITS)
         if not all(part.isfinite().all() for part in (A, b, C, d, c)):
-            raise LensError("the coefficients must be finite")
+            raise LensError(f"the coefficients must be finite. {_EXACT_WAY}")
         if reasons := construct.inadmissible(A, C, d):
-            raise LensError(f"no attention head has these coefficients: {'; '.join(reasons)}")
-        return cls(*construct.terms_from_coefficients(A, b, C, d), c.reshape(()))
+            raise LensError(f"no attention head has these coefficients: {'; '.join(reasons)}. {_EXACT_WAY}")
+        if (moved := score_uncertainty(*given)) > tolerance:
+            narrow = any(part.dtype in (np.float16, np.float32) for part in given)
+            raise LensError(
+                f"the rounding of these coefficients could move a score by {moved:.2g}, which is more than "
+                f"{tolerance:g}{'; give them in float64' if narrow else ''}. {_EXACT_WAY}"
+            )
+        log_s, v = construct.terms_from_coefficients(A, b, C, d)
+        if not (log_s.isfinite().all() and v.isfinite().all()):
+            raise LensError(f"float64 cannot carry the ratios of these coefficients. {_EXACT_WAY}")
+        return cls(log_s, v, c.reshape(()))
 
     def to_model(self) -> Any:
         """A float64 `HookedTransformer` with this normal form."""

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lnf_lens import limits
 from lnf_lens.boolean.coefficients import wide_frame
 from lnf_lens.boolean.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
 from lnf_lens.digest import digest
+from lnf_lens.errors import check_range
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.engine import Engine
 from lnf_lens.interventions.prompts import Prompts
@@ -68,8 +70,11 @@ def ablate_function(
     function, job, seeds = BooleanFunction.parse(function), job or Job(), check_seeds(seeds)
     recipe, prompts = choose_recipe(training.pop("recipe", "default"), **training), Prompts.from_function(function)
     options: dict[str, Any] = {"mode": mode, "metric": metric, "layers": layers, "position": position}
-    # A bad option shows on an untrained model, before any training is spent.
-    sweep_heads(train(function, heads, 1, recipe=recipe, steps=0).model(0), prompts.take([0]), **options)
+    check_range("heads", heads, 1, limits.HEADS)
+    # A bad option shows on an untrained head, before any training is spent.
+    one_head = sweep_heads(train(function, 1, 1, recipe=recipe, steps=0).model(0), prompts.take([0]), **options)
+    count = len(prompts) * len(one_head.variants) * heads * len(seeds)
+    check_range("inputs × edits × metrics × seeds", count, 1, limits.EFFECTS)
     settings = {"function": function.name, "data": digest(function.table), "heads": heads, "seeds": seeds}
     with job.running("ablate", lambda: settings | options | asdict(recipe)):
         runs = train(function, heads, seeds, recipe=recipe, job=job)

@@ -89,3 +89,27 @@ def test_random_functions_are_seeded_and_twenty_bits_work():
 def test_bad_functions(spec, message):
     with pytest.raises(ll.LensError, match=message):
         parse(spec)
+
+
+@pytest.mark.parametrize(
+    ("function", "table"),
+    [
+        (lambda a: not a, "10"),
+        (lambda a: a == 1, "01"),
+        (lambda a: 1 - a, "10"),
+        (lambda x: x[0], "01"),
+        (lambda x: x == (0,), "10"),
+        (lambda x: sum(x) > 1, "00"),
+        (lambda x: 1, "11"),
+    ],
+)
+def test_one_argument_is_a_bit_or_a_tuple_as_the_callable_uses_it(function, table):
+    assert parse(function, bits=1).truth_table == table
+
+
+@pytest.mark.parametrize(
+    ("function", "bits"), [(lambda a: not a, 2), (lambda a: a == 1, 3), (lambda a: a in (0, 1), 1)]
+)
+def test_a_tuple_used_as_a_bit_is_refused(function, bits):
+    with pytest.raises(ll.LensError, match="used as one bit"):
+        parse(function, bits=bits)

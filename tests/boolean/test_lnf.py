@@ -103,3 +103,38 @@ def test_a_refusal_gives_every_reason():
     options = {"n_layers": 2, "attn_only": False, "act_fn": "relu", "normalization_type": "LN"}
     with pytest.raises(ll.LensError, match=r"2 layers.*MLP.*layer norm.*rotary"):
         ll.LNF.from_model(random_model(0, positional_embedding_type="rotary", **options))
+
+
+def test_rounded_coefficients_of_sharp_heads_are_refused_and_the_exact_way_works():
+    model = ll.train("x1 ^ x2", heads=2, seeds=[0], recipe="published").model(0)
+    lnf = ll.LNF.from_model(model)
+    for view in (lnf, lnf.normalized()):
+        with pytest.raises(ll.LensError, match=r"LNF\(lnf.log_s, lnf.v, lnf.c\)"):
+            ll.LNF.from_coefficients(view.A, view.b, view.C, view.d, view.c)
+    assert_close(model_scores(ll.LNF(lnf.log_s, lnf.v, lnf.c).to_model(), 2), model_scores(model, 2), lnf.score())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_coefficients_give_the_score_to_a_millionth_or_are_refused(dtype):
+    random, accepted = torch.Generator().manual_seed(0), 0
+    for _ in range(400):
+        spread, size, offset = 10 ** (
+            3 * torch.rand(3, generator=random, dtype=torch.float64) - torch.tensor([1, 2, 0])
+        )
+        log_s, v = torch.randn(2, 2, 7, generator=random, dtype=torch.float64)
+        for terms in (log_s, v):
+            terms[:, 3:6] = terms[:, :3] + terms[:, 3:4]
+        lnf = ll.LNF(spread * log_s - offset, size * v, torch.tensor(0.0, dtype=torch.float64))
+        for view in (lnf, lnf.normalized()):
+            try:
+                rebuilt = ll.LNF.from_coefficients(*(getattr(view, name).to(dtype) for name in "AbCd"))
+            except ll.LensError:
+                continue
+            accepted += 1
+            assert (rebuilt.score() - lnf.score()).abs().max() <= 1e-6
+    assert 150 < accepted < 750
+
+
+def test_coefficients_whose_ratios_overflow_are_refused():
+    with pytest.raises(ll.LensError, match="float64 cannot carry"):
+        ll.LNF.from_coefficients([[1e200]], [0], [[1e200]], [1e-200])

@@ -101,3 +101,10 @@ def test_bad_training_is_refused(options):
 def test_cuda_follows_the_cpu():
     on_gpu, on_cpu = (ll.train("parity:3", 3, 20, steps=50, device=device) for device in ("cuda", "cpu"))
     np.testing.assert_allclose(on_gpu.margins, on_cpu.margins, atol=1e-5)
+
+
+@pytest.mark.parametrize(("modes", "seeds"), [(["zero", "mean", "patch", "edge", "edge_patch"], 1), ("zero", 5)])
+def test_too_many_effects_are_refused_before_training(modes, seeds, tmp_path):
+    with pytest.raises(ll.LensError, match=r"× seeds.*134,217,728"):
+        ll.ablate_function("and:17", 256, seeds, modes, job=ll.Job(tmp_path / "run"))
+    assert not (tmp_path / "run").exists()

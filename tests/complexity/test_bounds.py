@@ -165,3 +165,38 @@ def test_five_bit_samples_and_slices():
     parts = [classes.classes_in_part(4, part, 7) for part in range(7)]
     assert sorted(np.concatenate(parts)) == sorted(set(classes.representatives(np.arange(2**16, dtype=np.uint32), 4)))
     assert len(classes.classes_in_part(5, 3, 1000)) == pytest.approx(9341, rel=0.05)
+
+
+def cancelling(table, scale):
+    """Pairs of heads that sum to zero on 14 bits. The second of each is written with `scale` above and below."""
+    heads = [
+        {"A": [0] * 14, "b": sign * factor, "C": [factor] * 14, "d": (2 * pair + 3) * factor}
+        for pair in range(100)
+        for sign, factor in ((1, 1), (-1, scale))
+    ]
+    return ll.Certificate(table, 0, len(heads), 0, heads, {})
+
+
+def test_heads_that_cancel_cost_no_exact_arithmetic(monkeypatch):
+    monkeypatch.delattr(verify, "_exact_numerator")
+    zeros = "0" * 2**14
+    assert cancelling(zeros, 1).verify().upper == 200
+    with pytest.raises(ll.LensError, match=f"wrong output on input {'1' * 14}"):
+        cancelling(zeros[1:] + "1", 1).verify()
+    with pytest.raises(ll.LensError, match="limit on exact work"):
+        cancelling(zeros, 2).verify()
+
+
+@given(st.lists(st.tuples(*[st.integers(-2, 2)] * 3, st.integers(3, 4)), max_size=6), st.integers(-1, 1))
+def test_the_verifier_agrees_with_fractions_on_ties_and_shared_denominators(rows, c):
+    heads = [{"A": [A], "b": b, "C": [C], "d": d} for A, b, C, d in rows]
+    right = computed_table(ll.Certificate("00", 0, len(heads), c, heads, {}))
+    ll.Certificate(right, 0, len(heads), c, heads, {}).verify()
+    for table in {"00", "01", "10", "11"} - {right}:
+        with pytest.raises(ll.LensError, match="wrong output"):
+            ll.Certificate(table, 0, len(heads), c, heads, {}).verify()
+
+
+def test_a_certificate_with_huge_scores_still_gives_its_model():
+    heads = [{"A": [10**14, 10**14], "b": 0, "C": [1, 1], "d": 1}]
+    assert ll.Certificate("0111", 0, 1, -(10**13), heads, {}).verify().to_model().cfg.n_heads == 1

@@ -79,8 +79,9 @@ class Certificate:
 
         function = self.function
         A, b, C, d = ([head[name] for head in self.heads] for name in "AbCd")
+        # A certificate's scores have any scale, so its margin is checked in place of an absolute tolerance.
         lnf = LNF.from_coefficients(
-            np.reshape(A, (-1, function.bits)), b, np.reshape(C, (-1, function.bits)), d, self.c
+            np.reshape(A, (-1, function.bits)), b, np.reshape(C, (-1, function.bits)), d, self.c, tolerance=np.inf
         )
         margin, size = lnf.margin(function), float(lnf.contributions().abs().sum(1).max())
         if not margin > 1e-13 * size:

@@ -10,7 +10,7 @@ degree at most H with f's signs, and its sum against the weights is positive. So
 from typing import Any
 
 from lnf_lens.errors import LensError
-from lnf_lens.limits import CERTIFY_BITS
+from lnf_lens.limits import CERTIFY_BITS, VERIFY_WORK
 
 FORMAT_VERSION = 1
 
@@ -30,7 +30,7 @@ def verify(certificate: Any) -> tuple[int, int]:
     for number, head in enumerate(heads):
         _check_admissible(head, bits, f"head {number}")
     _check_witness(table, bits, lower, certificate["witness"])
-    _check_signs(table, bits, certificate["c"], heads)
+    _check_signs(table, bits, certificate["c"], _merged(heads))
     return lower, upper
 
 
@@ -43,6 +43,19 @@ def _check_admissible(head: Any, bits: int, name: str) -> None:
     _require(head["d"] + min(sum(C), 0) > 0, f"{name}: the denominator must be positive on every input")
 
 
+def _merged(heads: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same sum, with one fraction for each denominator and none that is zero."""
+    numerators: dict[tuple[int, ...], list[list[int]]] = {}
+    for head in heads:
+        numerators.setdefault((*head["C"], head["d"]), []).append([*head["A"], head["b"]])
+    fractions = []
+    for (*C, d), rows in numerators.items():
+        *A, b = map(sum, zip(*rows, strict=True))
+        if any(A) or b:
+            fractions.append({"A": A, "b": b, "C": C, "d": d})
+    return fractions
+
+
 def _check_signs(table: str, bits: int, c: int, heads: list[dict[str, Any]]) -> None:
     # Rounding each fraction down puts 2^64 × the score between `floor` and `floor + len(heads)`.
     floors = [c << 64] * len(table)
@@ -50,10 +63,30 @@ def _check_signs(table: str, bits: int, c: int, heads: list[dict[str, Any]]) -> 
         above = _on_every_input([a << 64 for a in head["A"]], head["b"] << 64)
         below = _on_every_input(head["C"], head["d"])
         floors = [floor + top // bottom for floor, top, bottom in zip(floors, above, below, strict=True)]
+    close = []
     for index, floor in enumerate(floors):
         x = format(index, f"0{bits}b")
-        positive = floor > 0 or (floor + len(heads) > 0 and _exact_numerator(x, c, heads) > 0)
-        _require(positive == (table[index] == "1"), f"the heads give the wrong output on input {x}")
+        if -len(heads) < floor <= 0:
+            close.append(x)
+        else:
+            _check_output(table, x, floor > 0)
+    _check_work(len(close), heads)
+    for x in close:
+        _check_output(table, x, _exact_numerator(x, c, heads) > 0)
+
+
+def _check_output(table: str, x: str, positive: bool) -> None:
+    _require(positive == (table[int(x, 2)] == "1"), f"the heads give the wrong output on input {x}")
+
+
+def _check_work(close_inputs: int, heads: list[dict[str, Any]]) -> None:
+    # Adding fractions exactly takes time quadratic in their total length.
+    length = sum(64 + max(map(int.bit_length, [*head["A"], head["b"], *head["C"], head["d"]])) for head in heads)
+    if close_inputs * length**2 > VERIFY_WORK:
+        raise LensError(
+            f"the certificate is past the limit on exact work: the score is too close to zero to round on "
+            f"{close_inputs:,} inputs. Remove heads that cancel, or multiply c and every A and b to widen the margin"
+        )
 
 
 def _on_every_input(slopes: list[int], constant: int) -> list[int]:
