@@ -88,7 +88,8 @@ def test_degenerate_columns_neither_get_stars_nor_hide_a_real_effect():
     columns = {
         "real": np.random.default_rng(0).normal(1.5, 1, 40),
         "nearly always flips": rows > 0,
-        "constant": np.full(40, 0.1),
+        "constant": np.full(40, 0.7),
+        "constant, within the others' noise": np.full(40, 0.1),
         "zero": np.zeros(40),
         "flips once": rows == 0,
         "flips thrice": rows < 3,
