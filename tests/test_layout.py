@@ -7,7 +7,16 @@ import lnf_lens as ll
 from lnf_lens.progress import progress_bar
 from support.commands import ROOT
 
-ROWS = [["cli"], ["studies"], ["boolean", "language"], ["interventions"], ["models", "tables", "report", "jobs"]]
+ROWS = [
+    ["cli"],
+    ["benchmarks"],
+    ["studies"],
+    ["boolean", "language"],
+    ["interventions"],
+    ["engine"],
+    ["prompts"],
+    ["models", "tables", "report", "jobs"],
+]
 DEPTH = {package: depth for depth, row in enumerate(ROWS) for package in row}
 
 
@@ -31,7 +40,7 @@ def test_imports_point_down():
             top, _, rest = module.partition(".")
             target = rest.partition(".")[0]
             if top == "lnf_lens" and (not rest or target in ll.__all__):
-                assert own in ("cli", "studies"), f"{path} imports the whole API"
+                assert own in ("cli", "benchmarks", "studies"), f"{path} imports the whole API"
             elif top == "lnf_lens" and target in DEPTH and target != own:
                 assert DEPTH[target] > DEPTH.get(own, len(ROWS)), f"{path} imports {module}"
 

@@ -26,7 +26,7 @@ def benchmark(
     """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
     options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES), "examples": examples}
     for name in choices("benchmark", names, tuple(_HOMES)) or []:
-        measure = getattr(import_module(f"lnf_lens.studies.benchmark.{_HOMES[name]}"), name)
+        measure = getattr(import_module(f"lnf_lens.benchmarks.{_HOMES[name]}"), name)
         print(f"\n{name}: {measure.__doc__}")
         header: list[str] = []
         for row in measure(*(options[wanted] for wanted in inspect.signature(measure).parameters)):

@@ -7,7 +7,7 @@ from typer import Option
 
 import lnf_lens as ll
 from lnf_lens import limits
-from lnf_lens.boolean.recipe import RECIPES
+from lnf_lens.boolean.training.recipe import RECIPES
 from lnf_lens.choices import DTYPES, PARTS, PREFIXES, STYLES, TASKS
 from lnf_lens.cli import options as shared
 from lnf_lens.cli.options import choice, choices, given

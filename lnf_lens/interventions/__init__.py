@@ -1,1 +1,1 @@
-"""Prompts, hook recipes, metrics, the sweep and its statistics. Knows nothing of bits or tense."""
+"""What users call: sweeps, hook recipes, readouts, and their results."""

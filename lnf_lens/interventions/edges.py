@@ -10,16 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lnf_lens.engine.edits import Edit, Head, check_heads, edge_taps, source_attention, source_term
+from lnf_lens.engine.engine import BatchRun, Engine
+from lnf_lens.engine.metrics import at_least_float32, choose_metrics
+from lnf_lens.engine.writes import Tap
 from lnf_lens.errors import LensError, check_range
-from lnf_lens.interventions.edits import Edit, Head, check_heads, edge_taps, source_attention, source_term
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.engine import BatchRun, Engine
-from lnf_lens.interventions.metrics import at_least_float32, choose_metrics
-from lnf_lens.interventions.prompts import Position, Prompts
 from lnf_lens.interventions.sweep import Layers, Names, chosen_heads, labels_of
-from lnf_lens.interventions.writes import Tap
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Model
+from lnf_lens.prompts.prompts import Position, Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown, head_name
 

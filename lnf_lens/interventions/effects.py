@@ -12,13 +12,13 @@ from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from lnf_lens.engine.engine import Measured
 from lnf_lens.errors import LensError, check_choice
-from lnf_lens.interventions.engine import Measured
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.statistics import CONFIDENCE, Sample
 from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
+from lnf_lens.statistics import CONFIDENCE, Sample
 
 # The head of a row that is about a whole layer's attention, MLP or residual stream.
 WHOLE_LAYER = -1

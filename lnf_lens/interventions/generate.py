@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lnf_lens.engine.recipe import hooks_for_rows
 from lnf_lens.errors import check_range
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.recipe import hooks_for_rows
 from lnf_lens.models.adapter import Hook, Model, adapt
 from lnf_lens.progress import progress_bar
+from lnf_lens.prompts.prompts import Prompts
 
 _BATCH_TOKENS = 4096
 

@@ -10,12 +10,12 @@ from typing import TypedDict, Unpack
 
 from torch import Tensor
 
+from lnf_lens.engine.edits import Head, check_heads, check_layers, head_edits, layer_edit, resolve
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.recipe import Recipe
 from lnf_lens.errors import LensError
-from lnf_lens.interventions.edits import Head, check_heads, check_layers, head_edits, layer_edit, resolve
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.prompts import Position, Prompts
-from lnf_lens.interventions.recipe import Recipe
 from lnf_lens.models.adapter import Hook, Model
+from lnf_lens.prompts.prompts import Position, Prompts
 
 __all__ = ["edge", "mean", "patch", "transform", "zero"]
 

@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from lnf_lens.engine.batches import plan_batches
+from lnf_lens.engine.edits import Head, check_heads, head_edits
+from lnf_lens.engine.engine import Engine, Measured, check_finite
+from lnf_lens.engine.metrics import Targets, choose_metrics
+from lnf_lens.engine.own_hooks import OwnHooks
+from lnf_lens.engine.plain import PlainRun
+from lnf_lens.engine.recipe import RecipeHook, hooks_for_rows, recipes_in
 from lnf_lens.errors import LensError, check_choice, check_range
-from lnf_lens.interventions.batches import plan_batches
-from lnf_lens.interventions.edits import Head, check_heads, head_edits
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.engine import Engine, Measured, check_finite
-from lnf_lens.interventions.metrics import Targets, choose_metrics
-from lnf_lens.interventions.own_hooks import OwnHooks
-from lnf_lens.interventions.plain import PlainRun
-from lnf_lens.interventions.prompts import Position, Prompts
-from lnf_lens.interventions.recipe import RecipeHook, hooks_for_rows, recipes_in
 from lnf_lens.interventions.sweep import Names
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Hook, Model
+from lnf_lens.prompts.prompts import Position, Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 

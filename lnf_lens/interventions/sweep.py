@@ -9,14 +9,14 @@ import torch
 
 from lnf_lens.choices import HEAD_MODES, LAYER_MODES
 from lnf_lens.digest import digest
+from lnf_lens.engine.edits import Edit, Head, Receiver, check_heads, check_layers, layer_edit
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.metrics import choose_metrics
 from lnf_lens.errors import LensError, check_choice
-from lnf_lens.interventions.edits import Edit, Head, Receiver, check_heads, check_layers, layer_edit
 from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.metrics import choose_metrics
-from lnf_lens.interventions.prompts import FromEnd, Position, Prompts
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Adapter, Model
+from lnf_lens.prompts.prompts import FromEnd, Position, Prompts
 
 EFFECTS_FILE = "effects.safetensors"
 

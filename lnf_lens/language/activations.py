@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Float
 
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.writes import Tap, span_weights
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.writes import Tap, span_weights
 from lnf_lens.models.adapter import Model
+from lnf_lens.prompts.prompts import Prompts
 
 
 def residuals(

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lnf_lens.engine.edits import Head
+from lnf_lens.engine.engine import BatchRun, Engine
+from lnf_lens.engine.writes import Tap, span_tokens, span_weights
 from lnf_lens.errors import check_range
-from lnf_lens.interventions.edits import Head
-from lnf_lens.interventions.engine import BatchRun, Engine
-from lnf_lens.interventions.prompts import Position, Prompts
-from lnf_lens.interventions.writes import Tap, span_tokens, span_weights
 from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.prompts.prompts import Position, Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 

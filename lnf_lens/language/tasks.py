@@ -12,10 +12,10 @@ import pandas as pd
 from lnf_lens import limits
 from lnf_lens.choices import STYLES, TASKS
 from lnf_lens.errors import check_choice, check_range
-from lnf_lens.interventions.prompts import Prompts
 from lnf_lens.language.grammar import OTHER_TENSE, TENSES, is_regular
 from lnf_lens.language.sentences import Pair, generate_pairs, read_pairs, worked_examples
 from lnf_lens.models.adapter import Model
+from lnf_lens.prompts.prompts import Prompts
 
 _REQUESTS = {
     "active_to_passive": "Rewrite this sentence in the passive voice",

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens import limits
-from lnf_lens.boolean.coefficients import wide_frame
-from lnf_lens.boolean.function import BooleanFunction, FunctionLike
-from lnf_lens.boolean.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
+from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
+from lnf_lens.boolean.normal_form.coefficients import wide_frame
+from lnf_lens.boolean.training.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
 from lnf_lens.digest import digest
+from lnf_lens.engine.engine import Engine
 from lnf_lens.errors import check_range
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.prompts import Prompts
 from lnf_lens.interventions.sweep import EFFECTS_FILE, Layers, Names, Positions, sweep_heads
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Model
 from lnf_lens.progress import progress_bar
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 from lnf_lens.report.page import Section

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lnf_lens.boolean.complexity.certificate import Certificate
-from lnf_lens.boolean.runs import RUNS_FILE, Runs
+from lnf_lens.boolean.training.runs import RUNS_FILE, Runs
 from lnf_lens.errors import LensError
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.sweep import EFFECTS_FILE

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lnf_lens as ll
-from lnf_lens.boolean.patterns import head_patterns
-from lnf_lens.boolean.solutions import Comparison
-from lnf_lens.boolean.symmetry import symmetries
+from lnf_lens.boolean.analysis.patterns import head_patterns
+from lnf_lens.boolean.analysis.solutions import Comparison
+from lnf_lens.boolean.analysis.symmetry import symmetries
 from support.boolean import planted, random_model
 
 XOR = ll.BooleanFunction.parse("0110")

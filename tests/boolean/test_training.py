@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lnf_lens as ll
-from lnf_lens.boolean import trainer
+from lnf_lens.boolean.training import trainer
 from support.boolean import model_scores
 
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.statistics import Sample, estimate
+from lnf_lens.statistics import Sample, estimate
 
 
 def test_intervals_match_students_t_on_normal_data():

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoTokenizer
 
 import lnf_lens as ll
-from lnf_lens.interventions import batches
-from lnf_lens.interventions.edits import edge_taps, source_term
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.writes import Tap
+from lnf_lens.engine import batches
+from lnf_lens.engine.edits import edge_taps, source_term
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.writes import Tap
 from lnf_lens.models.adapter import adapt
 from lnf_lens.models.bridge import BridgeAdapter
 from support import tiny

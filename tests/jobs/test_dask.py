@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import lnf_lens as ll
-from lnf_lens.boolean import runs
-from lnf_lens.interventions import batches
+from lnf_lens.boolean.training import runs
+from lnf_lens.engine import batches
 from lnf_lens.jobs import cluster, job
 from lnf_lens.models import bridge
 from lnf_lens.studies import atlas

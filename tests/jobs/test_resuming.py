@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import lnf_lens as ll
-from lnf_lens.interventions import batches
+from lnf_lens.engine import batches
 from lnf_lens.jobs.store import encode_arrays
 from support import tiny
 from support.commands import run, snapshot

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lnf_lens as ll
-from lnf_lens.boolean import runs
+from lnf_lens.boolean.training import runs
 from lnf_lens.digest import digest
 from lnf_lens.jobs import folder, record
 from lnf_lens.jobs.store import encode_arrays, load_arrays

@@ -92,8 +92,8 @@ def longrope(tmp_path_factory):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_longrope_scores_do_not_depend_on_neighbours(fast, longrope, monkeypatch):
-    monkeypatch.setattr("lnf_lens.interventions.batches._BATCH_TOKENS", 0)
-    monkeypatch.setattr("lnf_lens.interventions.batches._BATCH_WEIGHT_BYTES", 0)
+    monkeypatch.setattr("lnf_lens.engine.batches._BATCH_TOKENS", 0)
+    monkeypatch.setattr("lnf_lens.engine.batches._BATCH_WEIGHT_BYTES", 0)
     folder, model = longrope
     straddling = [(6, 6), (7, 10), (8, 8), (9, 9), (9, 7), (12, 11), (13, 13)]
     near = [(7, 7, "was found", "is carried"), (6, 6, "was found by", "is"), (6, 6, "was", "is found by")]

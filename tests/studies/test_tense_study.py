@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import lnf_lens as ll
-from lnf_lens.interventions import clean
+from lnf_lens.engine import clean
 from lnf_lens.studies.tense import setting
 from lnf_lens.studies.tense.heads import dissociation
 from support.commands import read_csv, run

@@ -16,7 +16,7 @@ from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.complexity.degree import Witness, find_witness_by_restriction
 from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits, hinge
 from lnf_lens.boolean.complexity.rounding import round_fits, smaller_heads
-from lnf_lens.boolean.function import BooleanFunction, FunctionLike
+from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.progress import progress_bar
 from lnf_lens.report.display import Shown

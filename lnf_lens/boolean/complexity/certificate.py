@@ -14,8 +14,8 @@ from lnf_lens.paths import expanded
 if TYPE_CHECKING:
     import pandas as pd
 
-    from lnf_lens.boolean.function import BooleanFunction
-    from lnf_lens.boolean.lnf import LNF
+    from lnf_lens.boolean.functions.function import BooleanFunction
+    from lnf_lens.boolean.normal_form.lnf import LNF
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +67,7 @@ class Certificate:
 
     @property
     def function(self) -> "BooleanFunction":
-        from lnf_lens.boolean.function import BooleanFunction
+        from lnf_lens.boolean.functions.function import BooleanFunction
 
         return BooleanFunction.parse(self.truth_table)
 
@@ -75,7 +75,7 @@ class Certificate:
         """These heads in float64, checked on the whole truth table."""
         import numpy as np
 
-        from lnf_lens.boolean.lnf import LNF
+        from lnf_lens.boolean.normal_form.lnf import LNF
 
         function = self.function
         A, b, C, d = ([head[name] for head in self.heads] for name in "AbCd")
@@ -93,7 +93,7 @@ class Certificate:
 
     def to_model(self) -> Any:
         """A `HookedTransformer` with these heads, checked on the whole truth table."""
-        from lnf_lens.boolean.model import checked_model
+        from lnf_lens.boolean.normal_form.model import checked_model
 
         if self.upper > limits.HEADS:
             raise LensError(f"a model may have up to {limits.HEADS} heads, and this certificate has {self.upper:,}")

@@ -10,7 +10,7 @@ from itertools import permutations
 import numpy as np
 from jaxtyping import Bool, Int, UInt32
 
-from lnf_lens.boolean.cube import cube
+from lnf_lens.boolean.functions.cube import cube
 
 Codes = UInt32[np.ndarray, " function"]
 _CHUNK = 2**20

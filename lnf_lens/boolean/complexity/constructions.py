@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 
 from lnf_lens.boolean.complexity.degree import Witness
-from lnf_lens.boolean.cube import cube
-from lnf_lens.boolean.function import BooleanFunction
+from lnf_lens.boolean.functions.cube import cube
+from lnf_lens.boolean.functions.function import BooleanFunction
 
 # The constant c, and for each head A_1 … A_n, b, C_1 … C_n, d.
 Solution = tuple[int, list[list[int]]]

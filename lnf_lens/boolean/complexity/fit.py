@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from lnf_lens.boolean.cube import cube
+from lnf_lens.boolean.functions.cube import cube
 
 _THETA_LIMIT = 14.0
 _DAMPING = 1e-2

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits
-from lnf_lens.boolean.cube import cube
+from lnf_lens.boolean.functions.cube import cube
 from lnf_lens.boolean.linear_program import separate
 
 # The axis `entry` is A_1 … A_n, b, C_1 … C_n, d.

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from lnf_lens.boolean.patterns import MUCH_GREATER, head_patterns, pattern_tests
-from lnf_lens.boolean.redundancy import Redundancy
-from lnf_lens.boolean.runs import Runs
-from lnf_lens.interventions.statistics import estimate
+from lnf_lens.boolean.analysis.patterns import MUCH_GREATER, head_patterns, pattern_tests
+from lnf_lens.boolean.analysis.redundancy import Redundancy
+from lnf_lens.boolean.training.runs import Runs
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 
 _METHOD = (

@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lnf_lens.boolean.cube import input_label
-from lnf_lens.boolean.lnf import LNF
-from lnf_lens.boolean.patterns import slopes, without_constants
-from lnf_lens.boolean.runs import Runs
-from lnf_lens.boolean.solutions import TYPE_DISTANCE, Comparison, profile
-from lnf_lens.interventions.statistics import estimate
+from lnf_lens.boolean.analysis.patterns import slopes, without_constants
+from lnf_lens.boolean.analysis.solutions import TYPE_DISTANCE, Comparison, profile
+from lnf_lens.boolean.functions.cube import input_label
+from lnf_lens.boolean.normal_form.lnf import LNF
+from lnf_lens.boolean.training.runs import Runs
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 
 # Comparing every pair is quadratic.

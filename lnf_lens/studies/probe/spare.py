@@ -6,18 +6,18 @@ import torch
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
-from lnf_lens.boolean.lnf import LNF
-from lnf_lens.boolean.redundancy import REFITS, Redundancy
-from lnf_lens.boolean.runs import Runs
-from lnf_lens.boolean.terms import attention, presence
-from lnf_lens.boolean.usefulness import predict_usefulness
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.statistics import Sample, estimate
+from lnf_lens.boolean.analysis.redundancy import REFITS, Redundancy
+from lnf_lens.boolean.analysis.usefulness import predict_usefulness
+from lnf_lens.boolean.normal_form.lnf import LNF
+from lnf_lens.boolean.normal_form.terms import attention, presence
+from lnf_lens.boolean.training.runs import Runs
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.jobs.job import Job
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import Sample, estimate
 from lnf_lens.studies.study import Study
 
 PREDICTORS = ("usefulness", "usefulness_zero", "centre_slope", "a_norm", "ov_norm", "attention_focus", "random")

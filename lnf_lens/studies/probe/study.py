@@ -8,15 +8,15 @@ import pandas as pd
 
 from lnf_lens import limits
 from lnf_lens.boolean.complexity.bounds import head_complexity
-from lnf_lens.boolean.function import BooleanFunction, FunctionLike
-from lnf_lens.boolean.runs import Runs, check_seeds, choose_recipe, train
+from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
+from lnf_lens.boolean.training.runs import Runs, check_seeds, choose_recipe, train
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
-from lnf_lens.interventions.statistics import proportion
 from lnf_lens.jobs.job import Job
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import proportion
 from lnf_lens.studies.probe.patterns import coefficient_patterns
 from lnf_lens.studies.probe.solutions import solution_types
 from lnf_lens.studies.probe.spare import spare_heads

@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.statistics import estimate
+from lnf_lens.engine.engine import Engine
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import METRICS, Setting, labels
 

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from lnf_lens.interventions.statistics import estimate
 from lnf_lens.language.activations import stream_and_heads
 from lnf_lens.language.probes import folds_by_group, held_out_from_best, rotated
 from lnf_lens.language.tasks import Task
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting, labels
 

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens.interventions.edges import EdgeTable, attention_row
-from lnf_lens.interventions.statistics import estimate
 from lnf_lens.language.probes import folds_by_group
 from lnf_lens.report import figures
 from lnf_lens.report.display import head_name, with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting
 

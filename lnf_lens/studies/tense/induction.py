@@ -2,15 +2,15 @@
 
 import pandas as pd
 
-from lnf_lens.interventions.edits import Head
+from lnf_lens.engine.edits import Head
 from lnf_lens.interventions.joint import ablation_curve
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.statistics import estimate
 from lnf_lens.language.induction import induction_scores, pattern_scores
 from lnf_lens.language.tasks import Task
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import head_name, with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting, labels
 

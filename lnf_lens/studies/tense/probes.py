@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from lnf_lens.interventions.statistics import estimate
 from lnf_lens.language.activations import residuals
 from lnf_lens.language.probes import Probe, cosine, folds_by_group, held_out, weight_similarity
 from lnf_lens.language.tasks import Sentences, Task
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.concentration import concentration
 from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting, labels

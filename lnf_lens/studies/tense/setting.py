@@ -10,18 +10,18 @@ import pandas as pd
 
 from lnf_lens import limits
 from lnf_lens.choices import PREFIXES, STYLES, TASKS
+from lnf_lens.engine.clean import SharedPasses, sharing_clean_passes
+from lnf_lens.engine.edits import Head, check_layers
 from lnf_lens.errors import LensError, check_choice, check_range
-from lnf_lens.interventions.clean import SharedPasses, sharing_clean_passes
 from lnf_lens.interventions.edges import EdgeTable, edge_table
-from lnf_lens.interventions.edits import Head, check_layers
 from lnf_lens.interventions.generate import continuations
-from lnf_lens.interventions.prompts import Prompts
 from lnf_lens.interventions.sweep import Layers
 from lnf_lens.jobs.job import Job
 from lnf_lens.language.grammar import find_tensed_verb
 from lnf_lens.language.sentences import Clause, Pair
 from lnf_lens.language.tasks import Example, Sentences, Task
 from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.prompts.prompts import Prompts
 
 METRICS = ("logit_diff", "logprob")
 LEAST_VERBS = 4

@@ -6,17 +6,17 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from lnf_lens.engine.edits import Edit
+from lnf_lens.engine.engine import Engine
 from lnf_lens.interventions import hooks
-from lnf_lens.interventions.edits import Edit
-from lnf_lens.interventions.engine import Engine
-from lnf_lens.interventions.prompts import Prompts
-from lnf_lens.interventions.statistics import estimate
 from lnf_lens.language.activations import residuals
 from lnf_lens.language.steering import Direction, Steer
 from lnf_lens.language.tasks import Example
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
+from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting, labels
 

@@ -1,0 +1,111 @@
+"""The trainer, the normal form and the probe."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lnf_lens.benchmarks.timing import Rows, python, seconds
+from lnf_lens.boolean.complexity.classes import tables_of
+from lnf_lens.boolean.functions.function import BooleanFunction
+from lnf_lens.boolean.training.runs import train
+from lnf_lens.prompts.prompts import Prompts
+from lnf_lens.studies.atlas import atlas
+from lnf_lens.studies.probe.spare import predictions_and_ablations, score_predictors
+
+# The predictor was chosen on other functions, of 2 to 4 bits. Each of these has three heads more than its H*.
+_HELD_OUT = {
+    "majority:5": 4,
+    "threshold:7:3": 4,
+    "exact:5:2": 5,
+    "(x1 ^ x2) & x3 | x4 & ~x5": 5,
+    "random:5:1": 6,
+    "equality:6": 5,
+    "multiplexer:6": 6,
+    "intersection:6": 5,
+    "x1 & x2 | x3 & x4 | x5 & ~x6 & x7": 5,
+}
+_STEPS = 200
+
+
+def _plain_step_seconds(function: BooleanFunction, heads: int, width: int) -> float:
+    model, prompts = train(function, heads, 1, width=width, steps=0).model(0), Prompts.from_function(function)
+    optimiser = torch.optim.Adam(model.parameters(), 0.003)
+
+    def steps() -> None:
+        for _ in range(_STEPS // 4):
+            optimiser.zero_grad()
+            torch.nn.functional.cross_entropy(model(prompts.tokens)[:, -1], prompts.answers[:, 0]).backward()
+            optimiser.step()
+
+    return seconds(steps, 4) / (_STEPS // 4)
+
+
+def trainer() -> Rows:
+    """Per seed and step, with 256 seeds and 4 heads, against a HookedTransformer + Adam loop."""
+    for bits, width in ((4, 8), (4, 32), (2, 8), (8, 8)):
+        function = BooleanFunction.parse(f"parity:{bits}")
+        plain = _plain_step_seconds(function, 4, width)
+        ours = seconds(partial(train, function, 4, 256, width=width, steps=_STEPS, margin=math.inf), 2) / _STEPS / 256
+        yield {"bits": bits, "width": width, "µs": 1e6 * ours, "loop µs": 1e6 * plain, "speed-up": plain / ours}
+
+
+def solving() -> Rows:
+    """Seeds 0 to 63 at H = H*: the share solved, and the seconds per solved run."""
+    three_bit = atlas(3).arrays
+    tables = tables_of(three_bit["code"], 3)
+    cases: dict[str, list[Any]] = {f"parity:{bits}": [(f"parity:{bits}", bits)] for bits in range(2, 6)}
+    cases["24 three-bit classes"] = [(list(map(BooleanFunction, tables[three_bit["upper"] == h])), h) for h in (1, 2)]
+    for name, groups in cases.items():
+        row: dict[str, Any] = {"function": name}
+        for recipe in ("default", "published"):
+            margins: list[np.ndarray] = []
+            taken = seconds(lambda: margins.extend(train(f, h, 64, recipe=recipe).margins for f, h in groups))  # noqa: B023
+            solved = np.concatenate(margins) > 0
+            row |= {
+                f"{recipe} solved": solved.mean(),
+                f"{recipe} s/run": taken / solved.sum() if solved.any() else math.nan,
+            }
+        yield row
+
+
+def normal_form() -> Rows:
+    """The whole cube's scores with every single-head ablation, at 8 heads, against hooks."""
+    function = BooleanFunction.parse("parity:14")
+    runs, tokens = train(function, 8, 1, steps=0), Prompts.from_function(function).tokens
+    model, lnf = runs.model(0), runs.lnf(0)
+
+    @torch.no_grad()
+    def hooks() -> None:
+        for head in range(-1, 8):
+            silence = ("blocks.0.attn.hook_z", lambda z, hook, head=head: z * (torch.arange(8) != head)[:, None])
+            for part in tokens.split(256):
+                model.run_with_hooks(part, fwd_hooks=[silence])
+
+    def closed_form() -> torch.Tensor:
+        contributions = lnf.contributions()
+        return contributions.sum(1, keepdim=True) + lnf.c - contributions
+
+    ours, plain = seconds(closed_form, 5), seconds(hooks)
+    code = (
+        "import resource, lnf_lens as ll; lnf = ll.train('parity:20', 8, 1, steps=0).lnf(0); "
+        "lnf.score()[:, None] - lnf.score_drops(); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    )
+    yield {"ms at 14 bits": 1e3 * ours, "speed-up": plain / ours, "peak MiB at 20 bits": int(python("-c", code)) / 1024}
+
+
+def predictor() -> Rows:
+    """On held-out functions, 64 seeds each: each predictor's AUROC for mean ablation, and the probe's other scores."""
+    for recipe in ("default", "published"):
+        rows = []
+        for name, heads in _HELD_OUT.items():
+            runs = train(name, heads, 64, recipe=recipe)
+            scores = score_predictors(predictions_and_ablations(runs)).set_index(["ablation", "predictor"])
+            row = {"solved": len(runs.solved_seeds), "needed": scores["needed"].iloc[0]}
+            row |= scores["auroc"]["mean"].drop("usefulness_zero").to_dict()
+            row |= {"rank correlation": scores["spearman"]["mean", "usefulness"]}
+            rows.append(row | {"zero ablation": scores["auroc"]["zero", "usefulness_zero"]})
+            yield {"recipe": recipe, "function": name, **rows[-1]}
+        yield {"recipe": recipe, "function": "mean", **{key: np.nanmean([row[key] for row in rows]) for key in rows[0]}}

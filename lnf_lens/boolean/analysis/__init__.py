@@ -1,0 +1,1 @@
+"""What trained heads compute, and which of them are needed."""

@@ -1,0 +1,1 @@
+"""Boolean functions: their truth tables, and the ways to write them."""

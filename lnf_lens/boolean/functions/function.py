@@ -1,0 +1,158 @@
+"""A Boolean function, held as its truth table."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int8
+
+from lnf_lens import limits
+from lnf_lens.boolean.functions import families
+from lnf_lens.boolean.functions.cube import cube, input_label
+from lnf_lens.boolean.functions.expression import expression_table
+from lnf_lens.errors import LensError, check_range
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FAMILY = re.compile(r"([a-z][a-z_\- ]*)((?:\s*[:,]\s*[0-9]{1,18})+)")
+_FILE = re.compile(r".*\.(csv|tsv|txt|json|jsonl|ndjson|xlsx|xls|ods)", re.IGNORECASE)
+
+
+class BooleanFunction:
+    """A function of up to 20 bits. `table` lists its outputs in lexicographic order, with x1 most significant."""
+
+    def __init__(self, table: Sequence[int] | np.ndarray, name: str | None = None) -> None:
+        values = np.asarray(table)
+        if values.ndim != 1 or not np.isin(values, (0, 1)).all():
+            raise LensError("a truth table is a flat sequence of 0s and 1s")
+        self.bits = len(values).bit_length() - 1
+        if len(values) < 2 or len(values) != 2**self.bits:
+            raise LensError(f"a truth table's length must be a power of two (2, 4, 8, …), not {len(values):,}")
+        check_range("the count of bits", self.bits, 1, limits.BITS)
+        self.table: Bool[np.ndarray, " input"] = values.astype(bool)
+        self.table.flags.writeable = False
+        name = name or self.truth_table
+        self.name = name if len(name) <= 64 else f"{name[:48]}… ({self.bits} bits)"
+
+    @classmethod
+    def parse(cls, spec: "FunctionLike", bits: int | None = None) -> "BooleanFunction":
+        """From an expression ("x1 ^ x2"), a truth table ("0110"), a family ("parity:4"), a file or a callable.
+
+        `bits` adds unused inputs to an expression, or gives the input count of a callable.
+        """
+        if bits is not None:
+            check_range("bits", bits, 1, limits.BITS)
+        function = cls._parse(spec, bits)
+        if bits not in (None, function.bits):
+            raise LensError(f"{function.name} has {function.bits} bits, not {bits}")
+        return function
+
+    @classmethod
+    def _parse(cls, spec: "FunctionLike", bits: int | None) -> "BooleanFunction":
+        if isinstance(spec, BooleanFunction):
+            return spec
+        if callable(spec):
+            return cls.from_callable(spec, bits)
+        if isinstance(spec, Path) or (isinstance(spec, str) and _FILE.fullmatch(spec)):
+            return cls.from_file(spec)
+        if not isinstance(spec, str):
+            return cls(spec)
+        text = spec.strip()
+        if re.fullmatch(r"[01][01\s,_]*", text):
+            return cls(np.frombuffer(re.sub(r"[^01]", "", text).encode(), np.uint8) - ord("0"))
+        lowered = families.ALIASES.get(text.lower(), text.lower())
+        if match := _FAMILY.fullmatch(lowered):
+            numbers = [int(number) for number in re.findall("[0-9]+", match[2])]
+            return cls(families.family_table(re.sub(r"[\- ]", "_", match[1].strip()), numbers), text)
+        if lowered in families.NAMES:
+            raise LensError(f"give the family its count of bits, as in {lowered}:4")
+        return cls(expression_table(text, bits), text)
+
+    @classmethod
+    def from_callable(cls, function: Callable[..., Any], bits: int | None = None) -> "BooleanFunction":
+        """From `lambda a, b: ...` with one argument a bit, or, given `bits`, from `lambda x: ...` of their tuple.
+
+        With `bits=1`, both `lambda a: not a` and `lambda x: x[0]` mean what they say.
+        """
+        parameters = list(inspect.signature(function).parameters.values())
+        variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+        required = sum(parameter.default is parameter.empty for parameter in parameters)
+        if bits is None and variadic:
+            raise LensError("give bits= for a callable that takes any number of arguments")
+        takes_tuple = bits is not None and required == 1 and not variadic
+        bits = required if bits is None else bits
+        check_range("the count of bits", bits, 1, limits.BITS)
+        if takes_tuple and bits == 1 and _outputs_on_one_bit(function) == {0, 1}:
+            takes_tuple = False
+        outputs = []
+        for index, x in enumerate(map(tuple, cube(bits).tolist())):
+            output = function(x) if takes_tuple else function(*x)
+            if output not in (0, 1):
+                hint = "; write `not x` in place of `~x`" if output in (-1, -2) else ""
+                raise LensError(f"the callable gave {output!r} on {input_label(index, bits)}, not 0 or 1{hint}")
+            outputs.append(output)
+        # `not a` and `a == 1` accept a tuple too, and then give the same output on every input.
+        seen = {int(output) for output in outputs}
+        if takes_tuple and len(seen) == 1 and _outputs_on_one_bit(function) - seen:
+            raise LensError(
+                f"with bits={bits}, the callable's one argument is the tuple of all bits, but it is used as one "
+                "bit; write x[0] for the first bit, or take one argument a bit and leave out bits="
+            )
+        name = getattr(function, "__name__", "<lambda>")
+        return cls(outputs, None if name == "<lambda>" else name)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> "BooleanFunction":
+        """From a table with the columns x1 … xn and `output`."""
+        from lnf_lens.boolean.functions.truth_file import read_truth_table
+
+        return cls(read_truth_table(path), Path(path).name)
+
+    @property
+    def truth_table(self) -> str:
+        return (self.table.view(np.uint8) + ord("0")).tobytes().decode()
+
+    @property
+    def inputs(self) -> Int8[np.ndarray, "input bit"]:
+        return cube(self.bits)
+
+    @property
+    def signs(self) -> Float[np.ndarray, " input"]:
+        """+1 where the function is 1, and −1 elsewhere."""
+        return 2.0 * self.table - 1
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        frame = pd.DataFrame(self.inputs, columns=[f"x{bit + 1}" for bit in range(self.bits)])
+        return frame.assign(output=self.table.astype(int))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BooleanFunction) and np.array_equal(self.table, other.table)
+
+    def __hash__(self) -> int:
+        return hash(self.table.tobytes())
+
+    def __repr__(self) -> str:
+        return f"BooleanFunction({self.name!r}, bits={self.bits})"
+
+    def _repr_html_(self) -> str:
+        from lnf_lens.report.display import captioned
+
+        return captioned(self.name, self.to_frame())
+
+
+def _outputs_on_one_bit(function: Callable[..., Any]) -> set[int]:
+    """What the callable gives on a bare 0 and a bare 1, or nothing if it needs a tuple."""
+    try:
+        outputs = [function(0), function(1)]
+        return {int(output) for output in outputs} if all(output in (0, 1) for output in outputs) else set()
+    except Exception:  # A callable written for a tuple may fail on a number in any way.
+        return set()
+
+
+FunctionLike = BooleanFunction | str | Path | Sequence[int] | np.ndarray | Callable[..., Any]

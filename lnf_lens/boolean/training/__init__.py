@@ -1,0 +1,1 @@
+"""Training many one-layer models at once."""

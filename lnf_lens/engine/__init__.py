@@ -1,0 +1,1 @@
+"""How interventions run: edits, metrics, batches, the packed path and the plain one."""
