@@ -8,7 +8,8 @@ from jaxtyping import Int
 from lnf_lens.engine.packed import PACK_TOKENS
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter
-from lnf_lens.prompts.prompts import NO_TOKEN, Prompts
+from lnf_lens.prompts.endings import NO_TOKEN
+from lnf_lens.prompts.prompts import Prompts
 
 # Starting a batch costs about as much as this many tokens or, in a tiny model, as reading this many bytes of weights.
 _BATCH_TOKENS = 128

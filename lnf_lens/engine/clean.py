@@ -13,7 +13,8 @@ from torch import Tensor
 from lnf_lens.digest import digest
 from lnf_lens.engine.metrics import Targets
 from lnf_lens.models.adapter import Adapter, Extend
-from lnf_lens.prompts.prompts import NO_TOKEN, Prompts
+from lnf_lens.prompts.endings import NO_TOKEN
+from lnf_lens.prompts.prompts import Prompts
 
 _SHARED_BYTES = 2**31
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lnf_lens.choices import METRICS
 from lnf_lens.errors import LensError, check_choice
-from lnf_lens.prompts.prompts import NO_TOKEN, Prompts
+from lnf_lens.prompts.endings import NO_TOKEN
+from lnf_lens.prompts.prompts import Prompts
 
 
 def choose_metrics(prompts: Prompts, metric: str | Sequence[str] | None) -> tuple[str, ...]:

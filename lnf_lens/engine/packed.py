@@ -21,7 +21,8 @@ from lnf_lens.engine.metrics import Readout, Targets
 from lnf_lens.engine.readout import read_out
 from lnf_lens.engine.writes import Layout, Tap, Variant, check_fired, read
 from lnf_lens.models.adapter import Adapter
-from lnf_lens.prompts.prompts import NO_TOKEN, Prompts
+from lnf_lens.prompts.endings import NO_TOKEN
+from lnf_lens.prompts.prompts import Prompts
 
 # Attention within a pack is quadratic in this.
 PACK_TOKENS = 160

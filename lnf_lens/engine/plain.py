@@ -13,7 +13,8 @@ from lnf_lens.engine.readout import wide_logits
 from lnf_lens.engine.recipe import Recipe
 from lnf_lens.engine.writes import Layout, Tap, Variant, check_fired, read
 from lnf_lens.models.adapter import Adapter, Hook
-from lnf_lens.prompts.prompts import NO_TOKEN, Prompts
+from lnf_lens.prompts.endings import NO_TOKEN
+from lnf_lens.prompts.prompts import Prompts
 
 
 class PlainRun:

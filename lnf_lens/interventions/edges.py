@@ -134,7 +134,7 @@ class AttentionRow(Shown):
         real = self.prompts.marks("all").numpy()
         example, index = real.nonzero()
         names = np.full(len(index), "", dtype=object)
-        for name in [*self.prompts.right_padded_spans, "last"]:
+        for name in [*self.prompts.span_names, "last"]:
             names[self.prompts.marks(name).numpy()[real]] += f" {name}"
         return pd.DataFrame(
             {

@@ -57,9 +57,7 @@ def induction_scores(model: Model, length: int = 50, sequences: int = 16, seed: 
     opening = np.full((sequences, 1 if tokenizer else 0), tokenizer.bos_token_id if tokenizer else 0)
     ids = torch.from_numpy(np.hstack([opening, half, half]))
     repeat = (torch.arange(ids.shape[1]) >= ids.shape[1] - length).expand_as(ids)
-    prompts = Prompts(
-        ids, torch.full((sequences,), ids.shape[1]), 0 * ids[:, :1], right_padded_spans={"repeat": repeat}
-    )
+    prompts = Prompts.of_ids(ids, answers=0 * ids[:, :1], spans={"repeat": repeat})
     return pattern_scores(model, prompts, "repeat")
 
 

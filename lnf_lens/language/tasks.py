@@ -109,15 +109,16 @@ class Task:
 
 
 def _with_positions(prompts: Prompts) -> Prompts:
-    marks = prompts.marks
-    pre_verb = marks("gen_verb[0]").roll(-1, 1) if "gen_verb" in prompts.right_padded_spans else marks("last")
-    spans = {
-        "src_verb_tok": marks("source"),
-        "pre_verb_src": marks("source[0]").roll(-1, 1),
-        "after_src_verb": (marks("source[-1]").roll(1, 1).cumsum(1) > 0) & (pre_verb.cumsum(1) == 0),
-        "pre_verb_gen": pre_verb,
-    }
-    return replace(prompts, right_padded_spans=prompts.right_padded_spans | spans)
+    verb_start = prompts.index_of("source[0]")
+    verb_stop = prompts.index_of("source[-1]") + 1
+    reaches_new_verb = "gen_verb" in prompts.span_names
+    new_verb_start = prompts.index_of("gen_verb") if reaches_new_verb else prompts.lengths
+    return (
+        prompts.with_span("src_verb_tok", verb_start, verb_stop)
+        .with_span("pre_verb_src", verb_start - 1, verb_start)
+        .with_span("after_src_verb", verb_stop, new_verb_start - 1)
+        .with_span("pre_verb_gen", new_verb_start - 1, new_verb_start)
+    )
 
 
 def tense_prompts(

@@ -53,10 +53,10 @@ def side_texts(table: Table, prefix: str, column: str) -> list[str]:
 
 
 def mark_words(
-    table: Table, prefix: str, column: str, texts: list[Text], offsets: list[Int[np.ndarray, "pos 2"]]
-) -> Bool[Tensor, "example pos"]:
+    table: Table, prefix: str, column: str, texts: list[Text], offsets: list[Int[np.ndarray, "_pos 2"]]
+) -> Bool[Tensor, " token"]:
     """The tokens that overlap each row's words. `offsets` has the characters at which each token starts and ends."""
-    span = np.zeros((len(texts), max(map(len, offsets))), bool)
+    spans = []
     start_column = f"{prefix}{column}_start"
     cells = zip(side_texts(table, prefix, column), table.texts(start_column), strict=True)
     for row, (words, start) in enumerate(cells):
@@ -65,10 +65,11 @@ def mark_words(
         except LensError as error:
             raise table.error(row, prefix + column, str(error)) from None
         token_starts, token_ends = offsets[row].T
-        span[row, : len(token_starts)] = (token_starts < end) & (token_ends > first)
-        if not span[row].any():
+        overlaps = (token_starts < end) & (token_ends > first)
+        if not overlaps.any():
             raise table.error(row, prefix + column, "these words have no token in the prompt")
-    return torch.from_numpy(span)
+        spans.append(overlaps)
+    return torch.from_numpy(np.concatenate(spans))
 
 
 def _characters(text: Text, typed: str, start: str, start_column: str) -> tuple[int, int]:

@@ -13,22 +13,22 @@ from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Model, adapt
 from lnf_lens.models.load import opening_ids
 from lnf_lens.prompts.chat import Chat
+from lnf_lens.prompts.endings import as_rows
 from lnf_lens.prompts.joining import join
 from lnf_lens.prompts.named_words import Text, mark_words, position_columns, side_texts
 from lnf_lens.tables.read import Table
 
-NO_TOKEN = -1
 _CHUNK = 256
 
 
 class Tokens(TypedDict):
     """The fields of `Prompts` that come from the tokenizer."""
 
-    right_padded_ids: Int[Tensor, "example pos"]
+    ids: Int[Tensor, " token"]
     lengths: Int[Tensor, " example"]
     answers: Int[Tensor, "example answer_token"]
     foils: Int[Tensor, "example foil_token"] | None
-    right_padded_spans: dict[str, Bool[Tensor, "example pos"]]
+    spans: dict[str, Bool[Tensor, " token"]]
     unusable: dict[str, str]
     cut_back: Bool[Tensor, " example"]
     vocabulary: dict[int, str]
@@ -101,11 +101,11 @@ class Tokeniser:
         pad_id = self._tokenizer.pad_token_id or 0
         used = {token for row in rows for part in (row.ids, *row.endings) for token in part}
         return Tokens(
-            right_padded_ids=_padded([row.ids for row in rows], pad_id),
+            ids=torch.tensor([token for row in rows for token in row.ids]),
             lengths=torch.tensor([len(row.ids) for row in rows]),
-            answers=_padded([row.endings[0] for row in rows], NO_TOKEN),
-            foils=_padded([row.endings[1] for row in rows], NO_TOKEN) if "foil" in ending_columns else None,
-            right_padded_spans=spans,
+            answers=as_rows([[row.endings[0]] for row in rows]),
+            foils=as_rows([[row.endings[1]] for row in rows]) if "foil" in ending_columns else None,
+            spans=spans,
             unusable=unusable,
             cut_back=torch.tensor([row.cut_back for row in rows]),
             vocabulary=self._spellings(used),
@@ -188,10 +188,3 @@ class Tokeniser:
         # Pieces of a character all decode alike, so they are left to show as their numbers.
         whole = ((token, text) for token, text in zip(tokens, texts, strict=True) if "\ufffd" not in text)
         return {token: text.removeprefix(alone) for token, text in whole}
-
-
-def _padded(rows: list[list[int]], value: int) -> Int[Tensor, "example pos"]:
-    table = np.full((len(rows), max(map(len, rows))), value)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(table)
