@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +23,9 @@ def ablate(
     steps: shared.Steps = None,
     model: Annotated[str | None, Option(help="A language model: a hub name or a local folder.")] = None,
     data: Annotated[Path | None, Option(help="A prompt table. Default: built-in tense prompts.")] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="OURS=YOURS", help="Which column of --data is which. May be repeated.")
+    ] = None,
     examples: Annotated[
         int | None, Option(min=1, max=limits.EXAMPLES, help="Use so many prompts. Default: all, or 100 built-in.")
     ] = None,
@@ -63,7 +67,9 @@ def ablate(
     if model is None:
         _refuse(given(system=system) | ({"template-option": True} if template_option else {}), "needs --model")
         _refuse(
-            loading | built_in | given(data=data, examples=examples, chat=chat, bos=bos, verbatim=verbatim),
+            loading
+            | built_in
+            | given(data=data, column=column or None, examples=examples, chat=chat, bos=bos, verbatim=verbatim),
             "needs --model",
         )
         parsed = ll.BooleanFunction.parse(training.pop("function", "x1 ^ x2"))
@@ -73,17 +79,19 @@ def ablate(
         shared.finish(ll.ablate_function(parsed, **training, **sweep, job=job), job)
         return
 
-    from lnf_lens.tables.read import read_table
-
     _refuse(training, "is for Boolean functions, not with --model")
-    _refuse(built_in if data else given(verbatim=verbatim), "is not for --data" if data else "needs --data")
+    _refuse(
+        built_in if data else given(verbatim=verbatim, column=column or None),
+        "is not for --data" if data else "needs --data",
+    )
     if template and not chat and built_in.get("style") != "chat":
         raise LensError("--system and --template-option need --chat")
-    table = read_table(data, ("prompt", "answer")).head(examples) if data else None
+    reading = {"prepend_bos": bos, **given(chat=chat, verbatim=verbatim), **template}
+    from_data = _read_prompts(data, _columns(column), reading, examples) if data else None
     shared.make_job(out, overwrite, workers, scheduler, [model, data]).check("ablate", language=True)
     lm = ll.load_model(model, **loading)
-    if table:
-        prompts = ll.Prompts.from_frame(lm, table, prepend_bos=bos, **given(chat=chat, verbatim=verbatim), **template)
+    if from_data:
+        prompts = from_data(lm)
     else:
         prompts = ll.tense_prompts(
             lm, prepend_bos=bos, **template, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
@@ -91,6 +99,28 @@ def ablate(
     place = out or shared.default_place("ablate", model, [shared.model_identity(lm), prompts.fingerprint(), sweep])
     job = shared.make_job(place, overwrite, workers, scheduler, [model, data])
     shared.finish(ll.ablate_model(lm, prompts, **sweep, job=job), job)
+
+
+def _read_prompts(
+    path: Path, columns: dict[str, str], options: dict[str, Any], examples: int | None = None, answers: bool = True
+) -> Callable[[Any], "ll.Prompts"]:
+    """Reads the file at once, so that a bad one is refused before a model loads. Call the result with the model."""
+    from lnf_lens.prompts.columns import prompt_table
+
+    table = prompt_table(path, columns, answers).head(examples)
+    return lambda lm: ll.Prompts.from_frame(lm, table, answers=answers, **options)
+
+
+def _columns(pairs: list[str] | None) -> dict[str, str]:
+    columns = {}
+    for pair in pairs or []:
+        ours, _, yours = pair.partition("=")
+        if not ours or not yours:
+            raise LensError(f"--column takes OURS=YOURS, as in prompt=clean, not {pair!r}")
+        if ours in columns:
+            raise LensError(f"--column names the {ours} twice")
+        columns[ours] = yours
+    return columns
 
 
 def _template_options(pairs: list[str] | None) -> dict[str, Any] | None:
@@ -114,5 +144,5 @@ def _template_value(text: str) -> Any:
 
 
 def _refuse(options: dict[str, Any], reason: str) -> None:
-    for name in options:
-        raise LensError(f"--{name} {reason}")
+    if options:
+        raise LensError(f"--{next(iter(options))} {reason}")

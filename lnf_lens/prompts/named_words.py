@@ -42,7 +42,8 @@ def position_columns(table: Table) -> dict[str, str]:
         and not (name.endswith("_start") and name.removesuffix("_start") in names)
         and table.uses(name)
     }
-    for reserved in {"last", "all", "each"} & columns.keys():
+    if clashes := sorted({"last", "all", "each"} & columns.keys()):
+        reserved = clashes[0]
         raise LensError(f"{table.origin}: the position {reserved!r} is built in; rename column {columns[reserved]!r}")
     return columns
 

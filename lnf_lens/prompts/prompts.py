@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Int
@@ -15,27 +14,19 @@ from torch import Tensor
 
 from lnf_lens import limits
 from lnf_lens.digest import digest
-from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.errors import LensError, check_range
 from lnf_lens.models.adapter import Model
 from lnf_lens.prompts.choosing import Rows, row_numbers
-from lnf_lens.prompts.columns import REQUIRED, as_given, carried, without_counterfactual
+from lnf_lens.prompts.columns import as_given, carried, prompt_table, without_counterfactual
+from lnf_lens.prompts.cube import VOCABULARY, Cube, FiniteFunction
 from lnf_lens.prompts.endings import members, trimmed
 from lnf_lens.prompts.noise import Noise
 from lnf_lens.prompts.positions import BUILT_IN, FromEnd, Marker, Position, check_position
 from lnf_lens.prompts.ragged import Ragged
+from lnf_lens.prompts.spelling import Spelt, spell, text_table, token_table
 from lnf_lens.prompts.tokenise import Tokeniser
 from lnf_lens.report.display import TokenRow, TokenView, captioned
-from lnf_lens.tables.read import Table, read_table
-
-
-class FiniteFunction(Protocol):
-    """A function given by all of its binary inputs and their outputs."""
-
-    @property
-    def inputs(self) -> np.ndarray: ...
-
-    @property
-    def table(self) -> np.ndarray: ...
+from lnf_lens.tables.read import Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +72,8 @@ class Prompts:
         model: Model,
         frame: pd.DataFrame | Table,
         *,
+        columns: Mapping[str, str] | None = None,
+        answers: bool = True,
         prepend_bos: bool | None = None,
         chat: bool = False,
         verbatim: bool = False,
@@ -89,6 +82,10 @@ class Prompts:
     ) -> "Prompts":
         """From a table with the columns `prompt` and `answer`, and others as in `docs/formats.md`.
 
+        A list in `answer` or `foil` is a set, whose probability is the sum of its members'. `columns` says which of
+        your columns are ours, as in `{"prompt": "text"}`. `answers=False` reads no answers or foils, for prompts that
+        only serve as a reference.
+
         An answer that is the next word gets a space before it, and punctuation gets none. Where either is plausible
         the row is refused: start the answer with a space, or pass `verbatim=True` to join every row exactly as typed.
         `prepend_bos` defaults to the habit of the model's own tokenizer. `chat` makes each prompt a user's turn,
@@ -96,23 +93,36 @@ class Prompts:
 
         >>> frame = pd.DataFrame({"prompt": ["The capital of France is"], "answer": ["Paris"]})
         >>> Prompts.from_frame(model, frame, chat=True, system="Be brief.").show()
+        >>> Prompts.from_frame(model, pd.DataFrame({"text": ["A cat is"]}), columns={"prompt": "text"}, answers=False)
         """
-        table = frame if isinstance(frame, Table) else Table.of_frame(frame, REQUIRED)
+        table = prompt_table(frame, columns, answers)
         check_range(f"the count of rows in {table.origin}", len(table.frame), 1, limits.EXAMPLES)
         tokeniser = Tokeniser(model, prepend_bos, verbatim, chat, system, template_options)
-        tokens = tokeniser.tokens(table, "prompt")
+        endings = ["answer"] if answers else []
+        if answers and table.uses("foil"):
+            endings.append("foil")
+        tokens = tokeniser.tokens(table, "prompt", endings)
         counterfactual = None
         if table.uses("counterfactual"):
-            counterfactual = cls(**tokeniser.tokens(table, "counterfactual", "counterfactual_"))
+            counterfactual = cls(**tokeniser.tokens(table, "counterfactual", endings, "counterfactual_"))
         return cls(**tokens, counterfactual=counterfactual, texts=as_given(table), columns=carried(table))
 
     @classmethod
-    def from_file(cls, model: Model, path: str | Path, **options: Any) -> "Prompts":
+    def from_file(
+        cls,
+        model: Model,
+        path: str | Path,
+        *,
+        columns: Mapping[str, str] | None = None,
+        answers: bool = True,
+        **options: Any,
+    ) -> "Prompts":
         """From a CSV, TSV, JSON Lines, JSON or xlsx file, with the options of `from_frame`.
 
         >>> Prompts.from_file(model, "examples/tense_prompts.csv", prepend_bos=True)
         """
-        return cls.from_frame(model, read_table(path, REQUIRED), **options)
+        table = prompt_table(Path(path), columns, answers)
+        return cls.from_frame(model, table, answers=answers, **options)
 
     @classmethod
     def from_function(
@@ -123,24 +133,11 @@ class Prompts:
         >>> Prompts.from_function(BooleanFunction.parse("x1 ^ x2"), flip="x2")
         4 prompts of 3 to 3 tokens, with positions last, all, x1, x2, query, source
         """
-        inputs = torch.from_numpy(function.inputs).long()
-        ids = torch.nn.functional.pad(inputs, (0, 1), value=2)
-        bits = [f"x{bit + 1}" for bit in range(inputs.shape[1])]
-        names = [*bits, "query"]
-
-        def marked(what: str, chosen: str | Sequence[str], allowed: list[str]) -> Bool[Tensor, " pos"]:
-            chosen = [chosen] if isinstance(chosen, str) else chosen
-            for name in chosen:
-                check_choice(what, name, allowed)
-            return torch.tensor([name in chosen for name in names])
-
-        spans = {name: marked("position", name, names) for name in names}
-        spans["source"] = marked("source", source, names)
-        answers = torch.tensor(function.table).long()[:, None]
-        cube = cls.of_ids(ids, answers, foils=1 - answers)
-        cube = replace(cube, spans=spans, vocabulary={0: "0", 1: "1", 2: "="}, population=True)
-        flipped = ids ^ marked("bit to flip", flip, bits)
-        return replace(cube, counterfactual=replace(cube, ids=flipped.flatten()))
+        cube = Cube(function)
+        prompts = cls.of_ids(cube.ids, cube.answers, foils=1 - cube.answers)
+        prompts = replace(prompts, spans=cube.spans(source), vocabulary=dict(VOCABULARY), population=True)
+        flipped = replace(prompts, ids=cube.flipped(flip).flatten())
+        return replace(prompts, counterfactual=flipped)
 
     @classmethod
     def of_ids(
@@ -370,9 +367,6 @@ class Prompts:
 
     # Reading them
 
-    def _spelt(self, tokens: list[int]) -> list[str]:
-        return [self.vocabulary.get(token, f"<{token}>") for token in tokens]
-
     def words(self, example: int) -> list[str]:
         """One row of `tokens` as text, with "" for each column of padding.
 
@@ -389,13 +383,15 @@ class Prompts:
         ['The', ' box']
         """
         check_range("example", example, 0, len(self) - 1)
-        return self._spelt(self.ids[self._ragged.of_example(example)].tolist())
+        tokens = self.ids[self._ragged.of_example(example)]
+        return spell(tokens.tolist(), self.vocabulary)
 
-    def _endings(self, example: int) -> dict[str, list[str]]:
-        endings = {"answer": self.answers, "foil": self.foils}
-        return {
-            name: self._spelt(members(rows[example].tolist())[0]) for name, rows in endings.items() if rows is not None
-        }
+    def _spelt(self, example: int) -> Spelt:
+        words, endings = self.own_words(example), {}
+        for name, rows in {"answer": self.answers, "foil": self.foils}.items():
+            if rows is not None and self.has_answers:
+                endings[name] = [spell(member, self.vocabulary) for member in members(rows[example].tolist())]
+        return Spelt(words, endings)
 
     def show(self, examples: int | Sequence[int] = 5) -> TokenView:
         """The tokens of the first few examples, or of those listed: the prompt with its positions, answer and foil.
@@ -407,35 +403,41 @@ class Prompts:
         return TokenView({example: self._shown(example) for example in numbers})
 
     def _shown(self, example: int) -> TokenRow:
-        words = self.own_words(example)
+        spelt = self._spelt(example)
         alone = self.take([example])
-        positions: list[list[str]] = [[] for _ in words]
+        positions: list[list[str]] = [[] for _ in spelt.words]
         for name in [*self.spans, "last"]:
             for index in alone._mark(name).nonzero()[:, 0].tolist():
                 positions[index].append(name)
-        return TokenRow(words, positions, self._columns - len(words), self._endings(example))
+        return TokenRow(spelt.words, positions, self._columns - len(spelt.words), spelt.endings)
 
     def to_frame(self, tokens: bool = False) -> pd.DataFrame:
         """A row per example: the table that these prompts came from.
 
-        `tokens=True` adds the tokens that are scored, as lists in `scored_prompt`, `scored_answer` and so on.
+        `tokens=True` adds the tokens that are scored, as lists in `scored_prompt`, `scored_answer` and so on. A set
+        has a list for each of its members.
 
         >>> prompts.to_frame(tokens=True)["scored_answer"][0]
         [' was']
         """
-        frame = self._spelt_table() if self.texts is None else self.texts.copy()
+        frame = self._table()
         if tokens:
             frame = frame.join(self._scored().add_prefix("scored_"))
         if tokens and self.counterfactual is not None:
             frame = frame.join(self.counterfactual._scored().add_prefix("scored_counterfactual_"))
         return frame
 
-    def _spelt_table(self) -> pd.DataFrame:
-        prompts = ["".join(self.own_words(example)) for example in range(len(self))]
-        return pd.DataFrame({"prompt": prompts, "answer": self.answers[:, 0].numpy()})
+    def _table(self) -> pd.DataFrame:
+        if self.texts is not None:
+            return self.texts.copy()
+        if self.population:
+            # A Boolean function's answers stay numbers.
+            inputs = ["".join(self.own_words(example)) for example in range(len(self))]
+            return pd.DataFrame({"prompt": inputs, "answer": self.answers[:, 0].numpy()})
+        return text_table(map(self._spelt, range(len(self))))
 
     def _scored(self) -> pd.DataFrame:
-        return pd.DataFrame([{"prompt": self.own_words(row), **self._endings(row)} for row in range(len(self))])
+        return token_table(map(self._spelt, range(len(self))))
 
     def __repr__(self) -> str:
         lengths = f"{int(self.lengths.min())} to {self.width} tokens"

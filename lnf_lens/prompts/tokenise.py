@@ -1,6 +1,6 @@
 """From a table of text to tokens. A prompt is tokenised together with its answer, as the model would meet them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -13,9 +13,11 @@ from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Model, adapt
 from lnf_lens.models.load import opening_ids
 from lnf_lens.prompts.chat import Chat
+from lnf_lens.prompts.columns import ENDINGS
 from lnf_lens.prompts.endings import as_rows
 from lnf_lens.prompts.joining import join
 from lnf_lens.prompts.named_words import Text, mark_words, position_columns, side_texts
+from lnf_lens.prompts.sets import Ids, SetTokeniser, check_counted_once
 from lnf_lens.tables.read import Table
 
 _CHUNK = 256
@@ -36,11 +38,15 @@ class Tokens(TypedDict):
 
 
 @dataclass(frozen=True)
-class _Joined:
-    """A prompt followed by its answer or its foil."""
+class _Row:
+    """A prompt, and the texts that may follow it directly: the members of its answer, and then those of its foil."""
 
     prompt: str
-    ending: str
+    endings: list[list[str]]
+
+    @property
+    def is_plain(self) -> bool:
+        return bool(self.endings) and all(len(members) == 1 for members in self.endings)
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,9 @@ class _Encoded:
     ids: list[int]
     # The characters at which each of the prompt's tokens starts and ends.
     offsets: Int[np.ndarray, "pos 2"]
-    # The answer's tokens, and then the foil's.
-    endings: list[list[int]]
-    cut_back: bool
+    # For the answer and then the foil, each member's tokens, with its text.
+    endings: list[dict[Ids, str]]
+    cut_back: bool = False
 
 
 class Tokeniser:
@@ -77,18 +83,17 @@ class Tokeniser:
         else:
             self._opening = [tokenizer.bos_token_id] if prepend_bos else []
         added = tokenizer.added_tokens_decoder.values()
+        self._sets = SetTokeniser(tokenizer)
         self._special = tuple(token.content for token in added if token.special or token.content.startswith("<"))
 
-    def tokens(self, table: Table, column: str, prefix: str = "") -> Tokens:
+    def tokens(self, table: Table, column: str, ending_columns: list[str], prefix: str = "") -> Tokens:
         """The prompts in `column`. The other columns that describe them have `prefix` before their names."""
         texts = self._texts(table, column, prefix)
-        ending_columns = ["answer", "foil"] if table.uses("foil") else ["answer"]
-        joined = [self._joined(table, name, texts) for name in ending_columns]
-        rows: list[_Encoded] = []
-        for start in range(0, len(texts), _CHUNK):
-            for row in self._encode([pairs[start : start + _CHUNK] for pairs in joined]):
-                self._check(table, len(rows), column, row)
-                rows.append(row)
+        joined = self._joined(table, ending_columns, texts)
+        rows = []
+        for number, row in enumerate(self._encoded(table, column, joined)):
+            self._check(table, number, column, row)
+            rows.append(row)
 
         spans, unusable = {}, {}
         for name, words_column in position_columns(table).items():
@@ -98,18 +103,24 @@ class Tokeniser:
                 if not prefix and all(words.strip() for words in table.texts(words_column)):
                     raise
                 unusable[name] = str(error)
-        pad_id = self._tokenizer.pad_token_id or 0
-        used = {token for row in rows for part in (row.ids, *row.endings) for token in part}
+
+        ids = [token for row in rows for token in row.ids]
+        endings = {
+            name: as_rows([list(row.endings[place]) for row in rows]) for place, name in enumerate(ending_columns)
+        }
+        used = set(ids)
+        for tokens in endings.values():
+            used.update(tokens[tokens >= 0].unique().tolist())
         return Tokens(
-            ids=torch.tensor([token for row in rows for token in row.ids]),
+            ids=torch.tensor(ids),
             lengths=torch.tensor([len(row.ids) for row in rows]),
-            answers=as_rows([[row.endings[0]] for row in rows]),
-            foils=as_rows([[row.endings[1]] for row in rows]) if "foil" in ending_columns else None,
+            answers=endings.get("answer", torch.zeros((len(rows), 0), dtype=torch.long)),
+            foils=endings.get("foil"),
             spans=spans,
             unusable=unusable,
             cut_back=torch.tensor([row.cut_back for row in rows]),
             vocabulary=self._spellings(used),
-            pad_id=pad_id,
+            pad_id=self._tokenizer.pad_token_id or 0,
         )
 
     def _texts(self, table: Table, column: str, prefix: str) -> list[Text]:
@@ -127,58 +138,105 @@ class Tokeniser:
         full = prompt + reply if as_typed else "".join(join(prompt, reply, self._special))
         return Text(full, prompt, 0, reply, len(full) - len(reply))
 
-    def _joined(self, table: Table, column: str, texts: list[Text]) -> list[_Joined]:
-        joined = []
-        for row, ending in enumerate(table.filled(column, spaces_count=self._verbatim)):
-            try:
-                joined.append(self._join(texts[row], ending))
-            except LensError as error:
-                raise table.error(row, column, str(error)) from None
-        return joined
+    def _joined(self, table: Table, ending_columns: list[str], texts: list[Text]) -> list[_Row]:
+        sets = {name: table.sets(name, spaces_count=self._verbatim) for name in ending_columns}
+        rows = []
+        for number, text in enumerate(texts):
+            joins = []
+            for name in ending_columns:
+                try:
+                    joins.append([self._join(text, member) for member in sets[name][number]])
+                except LensError as error:
+                    raise table.error(number, name, str(error)) from None
+            rows.append(self._row(text, joins))
+        return rows
 
-    def _join(self, text: Text, ending: str) -> _Joined:
+    def _join(self, text: Text, ending: str) -> tuple[str, str]:
         if self._verbatim:
-            return _Joined(text.full, ending)
+            return text.full, ending
         ending = ending.rstrip(" ")
         if self._chat and not text.reply.strip(" "):
             # The template alone says whether a reply starts with a space.
             prompt = text.full.rstrip(" ")
-            return _Joined(prompt, text.full[len(prompt) :] + ending.lstrip(" "))
-        return _Joined(*join(text.full, ending, self._special))
+            return prompt, text.full[len(prompt) :] + ending.lstrip(" ")
+        return join(text.full, ending, self._special)
 
-    def _encode(self, columns: list[list[_Joined]]) -> list[_Encoded]:
+    def _row(self, text: Text, joins: list[list[tuple[str, str]]]) -> _Row:
+        """Joins differ in how many spaces they take from the prompt's end. The shortest prompt serves them all."""
+        if not joins:
+            # An answer would take these spaces, and reference prompts must end as the others do.
+            return _Row(text.full if self._verbatim else text.full.rstrip(" "), [])
+        prompt = min((before for members in joins for before, _ in members), key=len)
+        endings = []
+        for members in joins:
+            texts = [before[len(prompt) :] + after for before, after in members]
+            endings.append(list(dict.fromkeys(texts)))
+        return _Row(prompt, endings)
+
+    def _encoded(self, table: Table, column: str, rows: list[_Row]) -> Iterator[_Encoded]:
+        """A chunk at a time, so that a bad row is refused before the rest are tokenised."""
+        for start in range(0, len(rows), _CHUNK):
+            chunk = rows[start : start + _CHUNK]
+            plain = self._encode_plain([row for row in chunk if row.is_plain])
+            for number, row in enumerate(chunk, start):
+                try:
+                    encoded = next(plain) if row.is_plain else self._encode_sets(row)
+                except LensError as error:
+                    raise table.error(number, column, str(error)) from None
+                yield self._opened(encoded)
+
+    def _encode_plain(self, rows: list[_Row]) -> Iterator[_Encoded]:
         """Tokenise each prompt with each ending. The prompt is the tokens that end inside it and that all share."""
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encodings = [self._tokenizer([pair.prompt + pair.ending for pair in pairs], **options) for pairs in columns]
-        rows = []
-        for row, pairs in enumerate(zip(*columns, strict=True)):
-            prompt = min((pair.prompt for pair in pairs), key=len)
-            sequences = [encoding["input_ids"][row] for encoding in encodings]
-            offsets = np.array(encodings[0]["offset_mapping"][row]).reshape(-1, 2)
-            count = int((offsets[:, 1] <= len(prompt)).sum())
+        texts = [row.prompt + ending for row in rows for [ending] in row.endings]
+        encodings = self._tokenizer(texts, **options)
+        all_ids, all_offsets = encodings["input_ids"], encodings["offset_mapping"]
+        per_row = len(rows[0].endings)
+        for number, row in enumerate(rows):
+            first = number * per_row
+            sequences = all_ids[first : first + per_row]
+            offsets = np.array(all_offsets[first], int).reshape(-1, 2)
+            count = int((offsets[:, 1] <= len(row.prompt)).sum())
             while sequences[0][:count] != sequences[-1][:count]:
                 count -= 1
             kept_characters = offsets[count - 1, 1] if count else 0
-            opening = [] if sequences[0][: len(self._opening)] == self._opening else self._opening
-            rows.append(
-                _Encoded(
-                    ids=opening + sequences[0][:count],
-                    offsets=np.concatenate([np.zeros((len(opening), 2), int), offsets[:count]]),
-                    endings=[ids[count:] for ids in sequences],
-                    cut_back=bool(prompt[kept_characters:].strip(" ")),
-                )
-            )
-        return rows
+            cut_back = bool(row.prompt[kept_characters:].strip(" "))
+            endings = [{tuple(ids[count:]): text} for ids, [text] in zip(sequences, row.endings, strict=True)]
+            yield _Encoded(sequences[0][:count], offsets[:count], endings, cut_back)
+
+    def _encode_sets(self, row: _Row) -> _Encoded:
+        """For a row with several answers or foils, or with none. Members with the same tokens count once."""
+        continued = self._sets.continued(row.prompt, [text for members in row.endings for text in members])
+        endings = [{continued.endings[text]: text for text in members} for members in row.endings]
+        return _Encoded(continued.ids, continued.offsets, endings)
+
+    def _opened(self, row: _Encoded) -> _Encoded:
+        """With the tokenizer's opening tokens, unless the user typed them."""
+        if row.ids[: len(self._opening)] == self._opening:
+            return row
+        no_characters = np.zeros((len(self._opening), 2), int)
+        offsets = np.concatenate([no_characters, row.offsets])
+        return _Encoded(self._opening + row.ids, offsets, row.endings, row.cut_back)
 
     def _check(self, table: Table, number: int, column: str, row: _Encoded) -> None:
-        length = len(row.ids) + max(map(len, row.endings)) - 1
+        sizes = [len(ids) for members in row.endings for ids in members]
+        length = len(row.ids) + max(sizes, default=1) - 1
         if length > self._n_ctx:
             problem = f"{length:,} tokens with its answer, and the model's context holds {self._n_ctx:,}"
             raise table.error(number, column, problem)
-        if not row.ids or not all(row.endings):
+        if not row.ids or 0 in sizes:
             raise table.error(number, column, "it and its answer don't each have a token of their own")
-        if row.endings[1:] == row.endings[:1]:
-            raise table.error(number, "foil", "it is the same as the answer")
+        for name, members in zip(ENDINGS, row.endings, strict=False):
+            try:
+                check_counted_once(members)
+            except LensError as error:
+                raise table.error(number, name, str(error)) from None
+        if len(row.endings) < len(ENDINGS):
+            return
+        answers, foils = row.endings
+        if in_both := [text for ids, text in foils.items() if ids in answers]:
+            among = f"{in_both[0]!r} is both an answer and a foil; leave it out of one"
+            raise table.error(number, "foil", "it is the same as the answer" if len(sizes) == 2 else among)
 
     def _spellings(self, tokens: set[int]) -> dict[int, str]:
         """Each token's text. It is decoded after another, since SentencePiece drops the space that opens a text."""

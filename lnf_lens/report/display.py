@@ -52,16 +52,27 @@ def visible(token: str) -> str:
 
 @dataclass(frozen=True)
 class TokenRow:
-    """One example: its prompt's tokens, the positions that each belongs to, and its answer's and foil's tokens."""
+    """One example: its prompt's tokens, the positions that each belongs to, and its answers' and foils' tokens."""
 
     words: list[str]
     positions: list[list[str]]
     padding: int
-    endings: dict[str, list[str]]
+    endings: dict[str, list[list[str]]]
 
     @property
     def labelled(self) -> list[tuple[str, list[str]]]:
         return list(zip(self.words, self.positions, strict=True))
+
+
+_MEMBERS_SHOWN = 8
+
+
+def _members_text(members: list[list[str]]) -> str:
+    """As in "[ Ann] [ the| nurse]"."""
+    shown = [f"[{'|'.join(map(visible, tokens))}]" for tokens in members[:_MEMBERS_SHOWN]]
+    if len(members) > _MEMBERS_SHOWN:
+        shown.append(f"… ({len(members):,} in all)")
+    return " ".join(shown)
 
 
 class TokenView:
@@ -83,7 +94,7 @@ class TokenView:
         lines = []
         for example, row in self._examples.items():
             prompt = (visible(token) + (f"⟨{','.join(names)}⟩" if names else "") for token, names in row.labelled)
-            endings = (f"  {name} [{'|'.join(map(visible, tokens))}]" for name, tokens in row.endings.items())
+            endings = (f"  {name} {_members_text(members)}" for name, members in row.endings.items())
             lines.append(f"{example}: {'|'.join(prompt)}{''.join(endings)}")
         return "\n".join(lines)
 
@@ -97,7 +108,10 @@ class TokenView:
 
         rows = []
         for example, row in self._examples.items():
-            scored = [(token, [name]) for name, tokens in row.endings.items() for token in tokens]
+            scored = []
+            for name, members in row.endings.items():
+                tokens = members[0] if len(members) == 1 else [_members_text(members)]
+                scored += [(token, [name]) for token in tokens]
             prompt, endings = ("".join(box(*token) for token in part) for part in (row.labelled, scored))
             rows.append(f"<p>{example}: {prompt} → {endings}</p>")
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{"".join(rows)}</div>'

@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -39,6 +39,27 @@ class _OpenQuote(LensError):
 
 
 @dataclass(frozen=True)
+class Needed:
+    """A column that a table must have under one of these names, and what to tell a user whose table lacks it."""
+
+    names: tuple[str, ...]
+    advice: str = ""
+
+
+Required = Sequence[str | Needed]
+
+
+def _missing(required: Required, names: Sequence[str]) -> list[Needed]:
+    needs = [Needed((each,)) if isinstance(each, str) else each for each in required]
+    return [need for need in needs if set(need.names).isdisjoint(names)]
+
+
+def _no_column(origin: object, need: Needed, found: str) -> LensError:
+    parts = [f"{origin} has no column {need.names[0]!r}", found, need.advice]
+    return LensError("; ".join(part for part in parts if part))
+
+
+@dataclass(frozen=True)
 class Table:
     """Rows under tidy column names. The index of `frame` is the row number that the user sees in `origin`."""
 
@@ -46,7 +67,7 @@ class Table:
     origin: str
 
     @classmethod
-    def of_frame(cls, frame: pd.DataFrame, required: Sequence[str] = ()) -> "Table":
+    def of_frame(cls, frame: pd.DataFrame, required: Required = ()) -> "Table":
         if not isinstance(frame, pd.DataFrame):
             raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
         for name, cells in frame.items():
@@ -57,12 +78,12 @@ class Table:
         names = [tidy_name(name) for name in frame.columns]
         return cls(frame.set_axis(names, axis=1).reset_index(drop=True), "the frame").with_columns(required)
 
-    def with_columns(self, required: Sequence[str]) -> "Table":
+    def with_columns(self, required: Required) -> "Table":
         names = list(self.frame.columns)
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise LensError(f"{self.origin} has more than one column named {repeated[0]!r}")
-        if missing := [name for name in required if name not in names]:
-            raise LensError(f"{self.origin} has no column {missing[0]!r}; its columns are {', '.join(names)[:200]}")
+        if missing := _missing(required, names):
+            raise _no_column(self.origin, missing[0], f"its columns are {', '.join(names)[:200]}")
         if self.frame.empty:
             raise LensError(f"{self.origin} has no rows")
         return self
@@ -91,8 +112,24 @@ class Table:
                 raise self.error(row, column, "the cell is empty")
         return cells
 
+    def sets(self, column: str, spaces_count: bool = False) -> list[list[str]]:
+        """`filled`, for a column whose cells may hold lists: each cell's members. Plain text is a set of one."""
+        cells = self.frame[column].tolist()
+        among_lists = any(list_items(cell) is not None for cell in cells)
+        if not among_lists:
+            return [[text] for text in self.filled(column, spaces_count)]
+        sets = []
+        for row, cell in enumerate(cells):
+            try:
+                sets.append(_members(cell, spaces_count))
+            except LensError as error:
+                raise self.error(row, column, str(error)) from None
+        return sets
+
     def uses(self, column: str) -> bool:
-        """Whether any cell of the column holds more than spaces."""
+        """Whether any cell of the column holds a list, or more than spaces."""
+        if any(list_items(cell) is not None for cell in self.frame.get(column, [])):
+            return True
         return any(cell.strip(" ") for cell in self.texts(column))
 
     def error(self, row: int, column: str, problem: str) -> LensError:
@@ -100,18 +137,33 @@ class Table:
         return LensError(f"{self.origin}, row {self.frame.index[row]}, column {column!r}: {problem}")
 
 
+def _members(cell: object, spaces_count: bool) -> list[str]:
+    if isinstance(cell, bytes | Mapping):
+        raise LensError(f"the cell holds a {type(cell).__name__} object; give text, or a list of texts")
+    items = list_items(cell, among_lists=True)
+    if items == []:
+        raise LensError("the cell holds an empty set; give it a member, or leave the row out")
+    members = items or ["" if pd.isna(cell) else as_text(cell)]
+    for number, member in enumerate(members, 1):
+        check_characters(member, f"member {number}")
+        if not (member if spaces_count else member.strip(" ")):
+            problem = f"member {number} of the set is empty, left out as '...', or neither text nor a number"
+            raise LensError(problem if items else "the cell is empty")
+    return members
+
+
 def tidy_name(name: object) -> str:
     return re.sub(r"[\s\-]+", "_", str(name).strip().lower())
 
 
-def read_table(path: str | Path, required: Sequence[str] = (), is_header: HeaderTest | None = None) -> Table:
+def read_table(path: str | Path, required: Required = (), is_header: HeaderTest | None = None) -> Table:
     """Read a table whose header is the first row with all the `required` names, or that passes `is_header`."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise LensError(f"there is no file {path}")
     if path.stat().st_size > limits.FILE_BYTES:
         raise LensError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
-    is_header = is_header or (lambda names: set(required) <= set(names))
+    is_header = is_header or (lambda names: not _missing(required, names))
     try:
         return _table(path, _readings(path, is_header), is_header, required).with_columns(required)
     except (csv.Error, json.JSONDecodeError, python_calamine.CalamineError, RecursionError) as error:
@@ -119,7 +171,7 @@ def read_table(path: str | Path, required: Sequence[str] = (), is_header: Header
 
 
 def _table(
-    path: Path, readings: Iterable[Iterator[tuple[int, list[str]]]], is_header: HeaderTest, required: Sequence[str]
+    path: Path, readings: Iterable[Iterator[tuple[int, list[str]]]], is_header: HeaderTest, required: Required
 ) -> Table:
     closest: list[str] = []
     for rows in readings:
@@ -127,12 +179,13 @@ def _table(
         for names in _candidate_headers(filled):
             if is_header(names):
                 return _under_header(path, names, list(filled))
-            closest = max(closest, names, key=lambda found: (len(set(found) & set(required)), len(found)))
+            closest = max(closest, names, key=lambda found: (-len(_missing(required, found)), len(found)))
     if not closest:
         raise LensError(f"{path} is empty")
-    missing = [name for name in required if name not in closest]
-    lack = f"column {missing[0]!r}" if missing else "header row that we recognise"
-    raise LensError(f"{path} has no {lack}; the likeliest header is: {', '.join(closest)[:200]}")
+    found = f"the likeliest header is: {', '.join(closest)[:200]}"
+    if missing := _missing(required, closest):
+        raise _no_column(path, missing[0], found)
+    raise LensError(f"{path} has no header row that we recognise; {found}")
 
 
 def _candidate_headers(rows: Iterator[tuple[int, list[str]]]) -> Iterator[list[str]]:
@@ -146,7 +199,7 @@ def _under_header(path: Path, names: list[str], rows: Rows) -> Table:
     width = max(column for column, name in enumerate(names) if name) + 1
     rows = [(number, cells) for number, cells in rows if not _repeats(cells, names)]
     for number, cells in rows:
-        if any(cell.strip() for cell in cells[width:]):
+        if any(str(cell).strip() for cell in cells[width:]):
             raise LensError(
                 f"{path}, row {number}, column {len(cells)}: more cells than the header's {width}; "
                 "put quotes around text that contains the separator"

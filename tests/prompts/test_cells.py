@@ -19,13 +19,13 @@ def test_a_list_is_never_text(cell, lm, tmp_path):
     frame.to_json(tmp_path / "mine.json", orient="records")
     for table in (frame, *(read_table(tmp_path / name, ["answer"]).frame for name in ("mine.csv", "mine.json"))):
         assert list_items(table["answer"].iloc[0]) == items
-        with pytest.raises(ll.LensError, match="column 'answer': the cell holds a list"):
-            ll.Prompts.from_frame(lm, table)
+        with pytest.raises(ll.LensError, match="column 'prompt': the cell holds a list"):
+            ll.Prompts.from_frame(lm, table, columns={"prompt": "answer", "answer": "prompt"})
 
 
-@pytest.mark.parametrize("column", ["prompt", "foil", "counterfactual", "source", "reply_start"])
+@pytest.mark.parametrize("column", ["prompt", "counterfactual", "source", "reply_start"])
 @pytest.mark.parametrize("cell", [["box"], [], {"text": "box"}, b"box"], ids=repr)
-def test_every_column_that_we_read_takes_only_text(column, cell, lm):
+def test_every_column_but_the_endings_takes_only_text(column, cell, lm):
     with pytest.raises(ll.LensError, match=f"row 0, column '{column}': the cell holds"):
         ll.Prompts.from_frame(lm, pd.DataFrame([ROW | {column: cell}]))
 
