@@ -6,6 +6,7 @@ wrong guess scores another token. Where both joins are plausible, as with `2+2=`
 
 import re
 import unicodedata
+from functools import lru_cache
 
 from lnf_lens.errors import LensError
 
@@ -20,7 +21,7 @@ _OPENS_A_WORD = re.compile(r"[^\W_]|[$€£¥]\d|[“¿¡]\w")
 _BEFORE_A_SPACE = re.compile(r'([.,;:!?)\]%…”»।،؟]|[\w.,!?]"| (=|->|=>|→))\Z')
 _IN_A_NUMBER = re.compile(r"\d[.,:]?\Z")
 _NUMBER_SUFFIX = re.compile(r"(st|nd|rd|th|s)\b")
-_INDENT = re.compile(r"(\A|[^\S ]) *\Z")
+_REMEMBERED = 2**14
 
 
 def join(before: str, after: str, special_tokens: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -29,13 +30,16 @@ def join(before: str, after: str, special_tokens: tuple[str, ...] = ()) -> tuple
     >>> join("The box ", "was"), join("Roses are red", ".")
     (('The box', ' was'), ('Roses are red', '.'))
     """
-    if _INDENT.search(before) or (after[0].isspace() and after[0] != " "):
+    last_before_spaces = before.rstrip(" ")[-1:]
+    ends_in_indent = not last_before_spaces or last_before_spaces.isspace()
+    starts_with_break = after[0].isspace() and after[0] != " "
+    if ends_in_indent or starts_with_break:
         return before, after
     if after.startswith(" "):
         return before.rstrip(" "), after
     if before.endswith(" "):
         return before.rstrip(" "), " " + after
-    if _attaches(before, after, special_tokens):
+    if _attaches(before[-1], after, special_tokens):
         return before, after
     if not before.endswith(special_tokens) and _is_next_word(before[-4:], after):
         return before, " " + after
@@ -46,8 +50,10 @@ def join(before: str, after: str, special_tokens: tuple[str, ...] = ()) -> tuple
     )
 
 
-def _attaches(before: str, after: str, special_tokens: tuple[str, ...]) -> bool:
-    last, first = before[-1], after[0]
+# The rows of a table ask these two about the same members again and again.
+@lru_cache(_REMEMBERED)
+def _attaches(last: str, after: str, special_tokens: tuple[str, ...]) -> bool:
+    first = after[0]
     if after.startswith(special_tokens) or _CLINGS.match(after) or _is_accent(first):
         return True
     if _WIDE_MARK.match(last) or _WIDE_MARK.match(first):
@@ -55,6 +61,7 @@ def _attaches(before: str, after: str, special_tokens: tuple[str, ...]) -> bool:
     return bool(_UNSPACED_LETTER.match(last) and _UNSPACED_LETTER.match(first))
 
 
+@lru_cache(_REMEMBERED)
 def _is_next_word(before: str, after: str) -> bool:
     last, first = before[-1], after[0]
     if not _OPENS_A_WORD.match(after):

@@ -44,7 +44,7 @@ def list_items(cell: object, among_lists: bool = False) -> list[str] | None:
     ([' Ann', ' her'], None, None, ['1'])
     """
     if isinstance(cell, str):
-        return _written_items(cell, among_lists)
+        return _written_items(cell, among_lists) if cell.startswith(("[", "{", "(")) else None
     if not is_list_like(cell):
         return None
     items = [_item_text(item) for item in cell]  # type: ignore[attr-defined]
