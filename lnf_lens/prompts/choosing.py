@@ -1,6 +1,7 @@
 """The examples that a user chose, by number or by mask."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lnf_lens.errors import LensError, check_range
 
-Rows = Sequence[int] | np.ndarray | Tensor | pd.Series
+Rows: TypeAlias = Sequence[int] | np.ndarray | Tensor | pd.Series
 
 
 def row_numbers(rows: Rows, count: int) -> Int[Tensor, " chosen"]:

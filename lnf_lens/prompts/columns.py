@@ -66,7 +66,7 @@ def _usual(table: Table, chosen: dict[str, str]) -> dict[str, str]:
     free = [name for name in table.frame if name not in chosen.values()]
     if "prompt" in free and "answer" in free and not chosen.keys() & {"prompt", "answer"}:
         return {}
-    found = {}
+    found: dict[str, str] = {}
     for ours, usual in _USUAL.items():
         present = [name for name in usual if name in free]
         if ours in chosen or ours in free or not present:

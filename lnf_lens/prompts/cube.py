@@ -1,7 +1,7 @@
 """Every input of a Boolean function as a prompt: its bits, and then the query token."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ VOCABULARY = {0: "0", 1: "1", 2: "="}
 _QUERY = 2
 
 
+@runtime_checkable
 class FiniteFunction(Protocol):
     """A function given by all of its binary inputs and their outputs."""
 
