@@ -38,9 +38,9 @@ def solve(
             thread.join()
     else:
         highs.run()
-    return (
-        np.array(highs.getSolution().col_value) if highs.getModelStatus() == highspy.HighsModelStatus.kOptimal else None
-    )
+    if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+        return None
+    return np.array(highs.getSolution().col_value)
 
 
 def separate(
@@ -48,10 +48,17 @@ def separate(
 ) -> Float[np.ndarray, " feature"] | None:
     """The weights of widest margin for their size, scaled to a least margin of 1; None if none separate the signs."""
     size = np.abs(features).max(0).clip(1e-300)
-    signed, (inputs, count) = signs[:, None] * features / size, features.shape
-    # The last variable is the margin.
+    signed = signs[:, None] * features / size
+    inputs, count = features.shape
+
+    # The variables are the weights, within ±1, and then the margin. Each row says: signed score − margin ≥ 0.
     matrix = sparse.csc_array(np.column_stack([signed, -np.ones(inputs)]))
-    bounds = np.r_[-np.ones(count), 0], np.r_[np.ones(count), np.inf]
-    vertex = solve(np.r_[np.zeros(count), -1], matrix, bounds, (np.zeros(inputs), np.full(inputs, np.inf)), seconds)
-    margin = 0 if vertex is None else (signed @ vertex[:-1]).min()
-    return vertex[:-1] / size / margin if vertex is not None and margin > 1e-9 else None
+    variable_bounds = np.r_[-np.ones(count), 0], np.r_[np.ones(count), np.inf]
+    row_bounds = np.zeros(inputs), np.full(inputs, np.inf)
+    costs = np.r_[np.zeros(count), -1]
+    vertex = solve(costs, matrix, variable_bounds, row_bounds, seconds)
+    if vertex is None:
+        return None
+    weights = vertex[:-1]
+    margin = (signed @ weights).min()
+    return weights / size / margin if margin > 1e-9 else None

@@ -5,6 +5,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lnf_lens as ll
+from lnf_lens.boolean.normal_form.terms import Weights, token_terms
+from lnf_lens.boolean.training.trainer import weight_shapes
 from support.boolean import model_scores, random_model
 
 seeds, bit_counts, head_counts = st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 4)
@@ -138,3 +140,27 @@ def test_coefficients_give_the_score_to_a_millionth_or_are_refused(dtype):
 def test_coefficients_whose_ratios_overflow_are_refused():
     with pytest.raises(ll.LensError, match="float64 cannot carry"):
         ll.LNF.from_coefficients([[1e200]], [0], [[1e200]], [1e-200])
+
+
+def test_the_terms_have_ordinary_gradients():
+    random = torch.Generator().manual_seed(0)
+    shapes = weight_shapes(bits=2, heads=2, width=3, d_head=2).values()
+    weights = [torch.randn(2, *shape, generator=random, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def terms(*tensors):
+        # Doubled, they are not leaves, like the weights of a reparametrised model.
+        return tuple(token_terms(Weights(*(2 * tensor for tensor in tensors))))
+
+    assert torch.autograd.gradcheck(terms, weights, fast_mode=True)
+    assert torch.autograd.gradgradcheck(terms, weights, fast_mode=True)
+    assert all(weight.grad is None for weight in weights)
+
+
+def test_a_head_that_treats_positions_differently_has_no_model():
+    lnf = ll.LNF.from_model(random_model(0))
+    v = lnf.v.clone()
+    v[1, 0] += 1
+    bent = ll.LNF(lnf.log_s, v, lnf.c)
+    assert bent.admissible().tolist() == [True, False, True]
+    with pytest.raises(ll.LensError, match="head 1 does not treat a 1 alike"):
+        bent.to_model()

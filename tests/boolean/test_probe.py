@@ -11,7 +11,7 @@ import lnf_lens as ll
 from lnf_lens.boolean.analysis.patterns import head_patterns
 from lnf_lens.boolean.analysis.solutions import Comparison
 from lnf_lens.boolean.analysis.symmetry import symmetries
-from support.boolean import planted, random_model
+from support.boolean import model_scores, planted, random_model
 
 XOR = ll.BooleanFunction.parse("0110")
 WIGGLE = ([9, -4], 1, [2, 5], 3)
@@ -94,8 +94,24 @@ def test_flips_and_shapley_values_against_hooks():
         exact.to_frame()["mean_flips"].tolist()
         == ll.sweep_heads(model, prompts, "mean", "accuracy").drop.sum(0).tolist()
     )
-    for refit in ("zero", "mean", "threshold", "numerators"):
-        assert 2 <= ll.prune(model, function, refit).cfg.n_heads <= 4
+    fewest = min(len(kept) for kept in subsets if accuracy[str(sorted(kept))] == 1)
+    assert ll.prune(model, function, "mean").cfg.n_heads == fewest
+
+
+@pytest.mark.parametrize(("refit", "heads"), [("zero", 5), ("mean", 4), ("threshold", 3), ("numerators", 2)])
+def test_each_refit_prunes_one_more_kind_of_head(refit, heads):
+    # XOR is −13.25 − 29/(1 + t) + 84/(2 + t) in the Hamming weight t. Its scores are −0.25, 0.25 and −1.92.
+    # Its second head is split in two, and only new values let one half do the work of both.
+    xor = [([0, 0], -29, [1, 1], 1), ([0, 0], 42, [1, 1], 2), ([0, 0], 42, [1, 1], 2)]
+    # With c too low by 0.5, the first three heads give −0.25 at t = 1, so this head, t, is needed. Its mean of 1
+    # would flip the input 00, so only a new threshold can stand in for it.
+    slope = ([1, 1], 0, [0, 0], 1)
+    constant = ([0, 0], 50, [0, 0], 1)
+    dead = ([0, 0], 0, [1, 2], 1)
+    lnf = ll.LNF.from_coefficients(*zip(*xor, slope, constant, dead, strict=True), -13.25 - 0.5 - 50)
+    pruned = ll.prune(lnf, XOR, refit)
+    assert pruned.cfg.n_heads == heads
+    assert (model_scores(pruned, 2) > 0).tolist() == [False, True, True, False]
 
 
 def test_patterns_by_hand():

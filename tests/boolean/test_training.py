@@ -90,10 +90,17 @@ def test_runs_save_and_load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"heads": 0}, {"seeds": 10**9}, {"seeds": [-1]}, {"width": 1024, "seeds": 5000}, {"lr": 1}]
+    ("options", "message"),
+    [
+        ({"heads": 0}, "heads"),
+        ({"seeds": 10**9}, "count of seeds"),
+        ({"seeds": [-1]}, "a seed"),
+        ({"width": 1024, "seeds": 5000}, "count of weights"),
+        ({"lr": 1}, "training option"),
+    ],
 )
-def test_bad_training_is_refused(options):
-    with pytest.raises(ll.LensError):
+def test_bad_training_is_refused(options, message):
+    with pytest.raises(ll.LensError, match=message):
         ll.train("0110", **{"heads": 2, **options})
 
 

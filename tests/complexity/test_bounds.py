@@ -1,6 +1,7 @@
 import ast
 import copy
 import inspect
+from dataclasses import replace
 from fractions import Fraction
 from itertools import combinations, pairwise, product
 from pathlib import Path
@@ -200,3 +201,11 @@ def test_the_verifier_agrees_with_fractions_on_ties_and_shared_denominators(rows
 def test_a_certificate_with_huge_scores_still_gives_its_model():
     heads = [{"A": [10**14, 10**14], "b": 0, "C": [1, 1], "d": 1}]
     assert ll.Certificate("0111", 0, 1, -(10**13), heads, {}).verify().to_model().cfg.n_heads == 1
+
+
+def test_tightening_takes_the_better_proof_of_each_bound():
+    closed = ll.head_complexity("x1 ^ x2").certificate
+    dead_head = {"A": [0, 0], "b": 0, "C": [1, 1], "d": 1}
+    weak_lower = replace(closed, lower=0, witness={}).verify()
+    weak_upper = replace(closed, upper=3, heads=[*closed.heads, dead_head]).verify()
+    assert weak_lower.tightened(weak_upper) == weak_upper.tightened(weak_lower) == closed

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lnf_lens.boolean.functions.cube import cube
@@ -36,25 +36,49 @@ def slopes(lnf: LNF, term: str) -> tuple[Float[Tensor, "head bit"], Float[Tensor
 
 def head_patterns(lnf: LNF) -> pd.DataFrame:
     """A row a head. The ratios are over all x ≠ 0, as log₁₀: their least, and their spread from least to greatest."""
-    x, invariant = torch.from_numpy(cube(lnf.bits)).double(), without_constants(lnf)
-    log_b, log_d = lnf.signed_logs.log[:, [lnf.bits]], lnf.signed_logs.log[:, -1:]
-    vectors = {"a_over_b": slopes(lnf, "A"), "c_over_d": slopes(lnf, "C"), "invariant_a": slopes(invariant, "A")}
-    columns = {"c_sign": vectors["c_over_d"][0].sum(1).sign().long()}
-    for (name, (unit, peak)), below in zip(vectors.items(), (log_b, log_d, torch.zeros(())), strict=True):
-        ratios = ((unit @ x[1:].T).abs().log() + peak - below) / math.log(10)
-        ratios = ratios.nan_to_num(_LOG10_FLOOR, -_LOG10_FLOOR, _LOG10_FLOOR)
-        columns |= {f"log10_least_{name}": ratios.amin(1), f"log10_spread_{name}": ratios.amax(1) - ratios.amin(1)}
-    for name, key in (("cos_a_c", "a_over_b"), ("cos_invariant_a_c", "invariant_a")):
-        columns[name] = torch.cosine_similarity(vectors[key][0], vectors["c_over_d"][0])
+    A, log_scale_A = slopes(lnf, "A")
+    C, log_scale_C = slopes(lnf, "C")
+    invariant_A, log_scale_invariant = slopes(without_constants(lnf), "A")
+    log_b = lnf.signed_logs.log[:, [lnf.bits]]
+    log_d = lnf.signed_logs.log[:, -1:]
+    ratios = {
+        "a_over_b": _log10_ratios(A, log_scale_A, log_b),
+        "c_over_d": _log10_ratios(C, log_scale_C, log_d),
+        "invariant_a": _log10_ratios(invariant_A, log_scale_invariant, torch.zeros_like(log_d)),
+    }
 
-    outputs = lnf.contributions().numpy().reshape(*[2] * lnf.bits, lnf.heads)
-    influence = np.stack(
-        [np.abs(np.diff(outputs, axis=bit)).reshape(-1, lnf.heads).mean(0) for bit in range(lnf.bits)], 1
-    )
-    depends = influence > np.maximum(_DEPENDS * influence.max(1, keepdims=True), 1e-9)
+    columns = {"c_sign": C.sum(1).sign().long()}
+    for name, by_input in ratios.items():
+        columns[f"log10_least_{name}"] = by_input.amin(1)
+        columns[f"log10_spread_{name}"] = by_input.amax(1) - by_input.amin(1)
+    columns["cos_a_c"] = torch.cosine_similarity(A, C)
+    columns["cos_invariant_a_c"] = torch.cosine_similarity(invariant_A, C)
     frame = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).rename_axis("head").reset_index()
+
+    depends = _depends_on(lnf)
     names = [" ".join(f"x{bit + 1}" for bit in np.flatnonzero(row)) for row in depends]
     return frame.assign(depends_on=names, share_of_bits=depends.mean(1))
+
+
+def _log10_ratios(
+    scaled_slopes: Float[Tensor, "head bit"], log_scale: Float[Tensor, "head 1"], log_constant: Float[Tensor, "head 1"]
+) -> Float[Tensor, "head nonzero_input"]:
+    """log₁₀ |slopes·x / constant| on every x ≠ 0, kept finite."""
+    nonzero_inputs = torch.from_numpy(cube(scaled_slopes.shape[1])).double()[1:]
+    log_products = (scaled_slopes @ nonzero_inputs.T).abs().log() + log_scale
+    ratios = (log_products - log_constant) / math.log(10)
+    return ratios.nan_to_num(nan=_LOG10_FLOOR, posinf=-_LOG10_FLOOR, neginf=_LOG10_FLOOR)
+
+
+def _depends_on(lnf: LNF) -> Bool[np.ndarray, "head bit"]:
+    # With an axis for each bit, flipping a bit is a difference along its axis.
+    outputs = lnf.contributions().numpy().reshape(*[2] * lnf.bits, lnf.heads)
+    influence = np.empty((lnf.heads, lnf.bits))
+    for bit in range(lnf.bits):
+        changes = np.abs(np.diff(outputs, axis=bit))
+        influence[:, bit] = changes.reshape(-1, lnf.heads).mean(0)
+    strongest = influence.max(1, keepdims=True)
+    return influence > np.maximum(_DEPENDS * strongest, 1e-9)
 
 
 def pattern_tests(patterns: pd.DataFrame, much: float = MUCH_GREATER) -> pd.DataFrame:

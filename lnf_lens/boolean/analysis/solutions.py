@@ -31,8 +31,10 @@ class Comparison:
 
     def __init__(self, function: BooleanFunction, models: Sequence[LNF]) -> None:
         found = list(islice(symmetries(function), _MOST_SYMMETRIES + 1))
-        self.symmetries, self.all_symmetries = found[:_MOST_SYMMETRIES], len(found) <= _MOST_SYMMETRIES
-        self.models, self._profiles = models, np.stack([profile(model) for model in models])
+        self.symmetries = found[:_MOST_SYMMETRIES]
+        self.all_symmetries = len(found) <= _MOST_SYMMETRIES
+        self.models = models
+        self._profiles = np.stack([profile(model) for model in models])
         self._old_inputs = np.stack([symmetry.old_inputs() for symmetry in self.symmetries])
         self._signs = np.array([symmetry.sign for symmetry in self.symmetries])
 
@@ -43,9 +45,10 @@ class Comparison:
         """The greatest overlap, its symmetry, and the head that takes each of the target's places."""
         heads = len(images)
         overlaps = (self._profiles[target] @ images.reshape(-1, images.shape[2]).T).reshape(heads, heads, -1)
+        # No matching of heads beats each head's best partner, so most symmetries need no matching.
         ceilings = np.minimum(overlaps.max(0).sum(0), overlaps.max(1).sum(0))
         best: tuple[float, int, list[int]] = (-np.inf, 0, [])
-        for symmetry in np.argsort(-ceilings):
+        for symmetry in np.argsort(-ceilings).tolist():
             if ceilings[symmetry] <= best[0]:
                 break
             places, order = linear_sum_assignment(overlaps[..., symmetry], maximize=True)
@@ -57,7 +60,10 @@ class Comparison:
         distances = np.zeros((len(self.models),) * 2)
         for model in range(len(self.models)):
             images = self._images(model)
-            distances[model, :model] = [max(0, 2 - 2 * self._best(images, other)[0]) ** 0.5 for other in range(model)]
+            for other in range(model):
+                overlap, _, _ = self._best(images, other)
+                # For vectors of length 1, ‖a − b‖² = 2 − 2 a·b.
+                distances[model, other] = max(0, 2 - 2 * overlap) ** 0.5
         return distances + distances.T
 
     def nearest(self, blocks: Int[np.ndarray, " model"]) -> Float[np.ndarray, " model"]:
@@ -70,8 +76,11 @@ class Comparison:
         """By average linkage, numbered from 0 with the commonest first."""
         if len(self.models) == 1:
             return np.zeros(1, int)
-        labels = fcluster(linkage(squareform(self.distances), "average"), TYPE_DISTANCE, "distance") - 1
-        return np.argsort(-np.bincount(labels), kind="stable").argsort()[labels]
+        tree = linkage(squareform(self.distances), "average")
+        clusters = fcluster(tree, TYPE_DISTANCE, "distance") - 1
+        commonest_first = np.argsort(-np.bincount(clusters), kind="stable")
+        rank_of_cluster = commonest_first.argsort()
+        return rank_of_cluster[clusters]
 
     def representative(self, solution_type: int) -> int:
         """The member closest to the others."""

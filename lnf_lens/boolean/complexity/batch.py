@@ -1,15 +1,19 @@
-"""Certificates for many small functions at once."""
+"""Certificates for many small functions at once.
+
+The count of heads rises from 1. At each count, a function either gets a witness that it needs more, or joins a
+population of fits that look for so many heads. A `row` is a function's place among the truth tables.
+"""
 
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt32
 from threadpoolctl import threadpool_limits
 
 from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.complexity.classes import Codes, input_maps, tables_of
-from lnf_lens.boolean.complexity.degree import find_witness
+from lnf_lens.boolean.complexity.degree import Witness, find_witness
 from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits
 from lnf_lens.boolean.complexity.rounding import round_fits
 from lnf_lens.jobs.store import Arrays
@@ -19,103 +23,187 @@ _LEAST_POPULATION = 32
 _RESTARTS = 600
 # After so many linear programs in a row find no witness, searching for heads is the cheaper test.
 _MISSES = 6
+_STEPS_PER_ROUND = 5
+# A fit has stalled once so many steps cut its loss by less than this share.
+_STALL_STEPS = 10
+_STALL_GAIN = 0.05
 
 
 def certify_many(bits: int, codes: Codes) -> Arrays:
     """Verified proofs for each truth table, in arrays. The heads of all the functions follow one another."""
     with threadpool_limits(1):
         tables = tables_of(codes, bits)
+        is_constant = tables.all(1) | ~tables.any(1)
+        no_heads = np.empty((0, 2 * bits + 2), np.int64)
+        solutions: dict[int, np.ndarray] = dict.fromkeys(np.flatnonzero(is_constant).tolist(), no_heads)
         lower = _LowerBounds(tables, bits)
-        constant = np.flatnonzero(tables.all(1) | ~tables.any(1)).tolist()
-        solutions: dict[int, np.ndarray] = {row: np.empty((0, 2 * bits + 2), np.int64) for row in constant}
-        lower.raise_eagerly(np.flatnonzero(tables.any(1) & ~tables.all(1)), 0)
-        random, heads = np.random.default_rng(int(codes[0])), 0
+        lower.raise_while_easy(np.flatnonzero(~is_constant), degree=0)
+
+        random = np.random.default_rng(int(codes[0]))
+        heads = 0
         while unsolved := [row for row in range(len(codes)) if row not in solutions]:
             heads += 1
-            lower.raise_eagerly(np.array(unsolved), heads)
-            solutions |= _search([row for row in unsolved if lower.bounds[row] <= heads], heads, lower, random)
-    ordered = [solutions[row] for row in range(len(codes))]
-    arrays = {"code": codes, "lower": lower.bounds, "witness": lower.witnesses}
-    arrays |= {"upper": np.array(list(map(len, ordered))), "heads": np.concatenate(ordered)}
+            lower.raise_while_easy(np.array(unsolved), degree=heads)
+            candidates = [row for row in unsolved if lower.bounds[row] <= heads]
+            solutions |= _Population(candidates, heads, lower, random).solve()
+
+    in_order = [solutions[row] for row in range(len(codes))]
+    arrays = {
+        "code": codes,
+        "lower": lower.bounds,
+        "witness": lower.witnesses,
+        "upper": np.array([len(solution) for solution in in_order]),
+        "heads": np.concatenate(in_order),
+    }
     for certificate in certificates(bits, arrays):
         certificate.verify()
     return arrays
 
 
 def certificates(bits: int, arrays: Arrays) -> Iterator[Certificate]:
+    """The arrays of `certify_many` as a certificate for each function."""
     ends = arrays["upper"].cumsum()
-    for code, lower, witness, upper, end in zip(
-        *(arrays[k] for k in ("code", "lower", "witness", "upper")), ends, strict=True
-    ):
+    columns = (arrays["code"], arrays["lower"], arrays["witness"], arrays["upper"], ends)
+    for code, lower, witness, upper, end in zip(*columns, strict=True):
         table = format(code, f"0{2**bits}b")
         weights = {index: weight for index, weight in enumerate(witness.tolist()) if weight}
-        yield Certificate.of(
-            table, int(lower), weights, 0 if upper else int(table[0]), arrays["heads"][end - upper : end].tolist()
-        )
+        heads = arrays["heads"][end - upper : end].tolist()
+        # Fitted heads carry the constant in their numerators. With no head, c is the output itself.
+        c = 0 if upper else int(table[0])
+        yield Certificate.of(table, int(lower), weights, c, heads)
 
 
 class _LowerBounds:
-    """A witness stays one when inputs are permuted or negated, and it serves every function that has its signs."""
+    """Each function's best lower bound so far, and its witness.
+
+    A witness costs a linear program, so each one found is shared. It stays a witness when the inputs are permuted or
+    negated, and it serves every function that has its signs, or the opposite signs, on the inputs that it weighs.
+    """
 
     def __init__(self, tables: Bool[np.ndarray, "function input"], bits: int) -> None:
-        self.signs, self._maps = 2.0 * tables - 1, input_maps(bits, every_negation=True)
-        self._codes = (tables @ 2 ** np.arange(2**bits)).astype(np.uint32)
-        self.bounds, self.witnesses = np.zeros(len(tables), np.int64), np.zeros(tables.shape, np.int32)
-        self._exact = np.zeros(len(tables), bool)
+        self.signs = 2.0 * tables - 1
+        self.bounds = np.zeros(len(tables), np.int64)
+        self.witnesses = np.zeros(tables.shape, np.int32)
+        self._symmetries = input_maps(bits, every_negation=True)
+        # Sets of inputs are bit masks, in which bit i stands for input i.
+        self._true_inputs = (tables @ 2 ** np.arange(2**bits)).astype(np.uint32)
+        # Where the bound is known to be the threshold degree, which no witness can pass.
+        self._is_final = np.zeros(len(tables), bool)
 
-    def raise_eagerly(self, rows: Int[np.ndarray, " row"], degree: int) -> None:
+    def raise_while_easy(self, rows: Int[np.ndarray, " row"], degree: int) -> None:
+        """Raise those of `rows` whose bound is `degree`, in random order, until several in a row have no witness."""
         misses = 0
-        for row in rows[np.random.default_rng(0).permutation(len(rows))]:
-            if self.bounds[row] == degree:
-                misses = 0 if self.try_raising(row, rows) else misses + 1
+        shuffled = rows[np.random.default_rng(0).permutation(len(rows))]
+        for row in shuffled.tolist():
+            if self.bounds[row] != degree:
+                continue
+            raised = self.try_raising(row, rows)
+            misses = 0 if raised else misses + 1
             if misses == _MISSES:
                 return
 
     def try_raising(self, row: int, others: Int[np.ndarray, " row"]) -> bool:
-        degree = self.bounds[row]
-        witness = None if self._exact[row] else find_witness(self.signs[row], int(degree))
-        if witness is None:
-            self._exact[row] = True
+        """Whether a witness raises this function's bound by one. It also raises those of `others` that it fits."""
+        if self._is_final[row]:
             return False
-        images, weights = self._maps[:, list(witness)], np.array(list(witness.values()))
-        support, ones = ((2**images * chosen).sum(1).astype(np.uint32) for chosen in (1, weights > 0))
-        distinct = np.unique(support.astype(np.uint64) << 32 | np.minimum(ones, support ^ ones), return_index=True)[1]
-        rows = np.append(others[(self.bounds[others] == degree) & ~self._exact[others]], row)
-        seen = (self._codes[rows, None] ^ ones[distinct]) & support[distinct]
-        fits = (seen == 0) | (seen == support[distinct])
-        rows, inputs = rows[fits.any(1)], images[distinct[fits.argmax(1)[fits.any(1)]]]
-        self.bounds[rows], self.witnesses[rows] = degree + 1, 0
-        self.witnesses[rows[:, None], inputs] = np.abs(weights) * self.signs[rows[:, None], inputs]
+        degree = int(self.bounds[row])
+        witness = find_witness(self.signs[row], degree)
+        if witness is None:
+            self._is_final[row] = True
+            return False
+        could_gain = (self.bounds[others] == degree) & ~self._is_final[others]
+        self._share(witness, degree + 1, np.append(others[could_gain], row))
         return True
 
+    def _share(self, witness: Witness, bound: int, rows: Int[np.ndarray, " row"]) -> None:
+        """Give each of `rows` the first image of the witness that fits it, if one does."""
+        weights = np.array(list(witness.values()))
+        images, support, positive = self._distinct_images(witness)
 
-def _search(rows: list[int], heads: int, lower: _LowerBounds, random: np.random.Generator) -> dict[int, np.ndarray]:
-    """Heads for those of `rows` that can be solved with so many. The last and hardest get several fits at once."""
-    solved: dict[int, np.ndarray] = {}
-    wanted, failures = np.zeros(len(lower.bounds), bool), np.zeros(len(lower.bounds), int)
-    wanted[rows] = True
-    queue, owners = deque(rows), np.empty(0, int)
-    fits = Fits.random(lower.signs[owners], heads, random)
-    while wanted.any():
-        fresh = [queue.popleft() for _ in range(min(len(queue), _POPULATION - len(owners)))]
-        fresh += random.choice(np.flatnonzero(wanted), max(0, _LEAST_POPULATION - len(owners) - len(fresh))).tolist()
-        fits += Fits.random(lower.signs[fresh], heads, random)
-        owners = np.append(owners, fresh).astype(int)
-        for _ in range(5):
-            margins = fits.step()
-        done = np.flatnonzero(margins.min(1) >= ENOUGH_MARGIN)
-        rounded_heads, rounded = round_fits(fits[done])
-        solved |= dict(zip(owners[done[rounded]].tolist(), rounded_heads[rounded], strict=True))
-        wanted[owners[done[rounded]]] = False
-        ended = fits.stalled(margins, 10, 0.05)
-        ended[done] = True
-        for row in owners[ended & wanted[owners]]:
-            failures[row] += 1
-            if lower.bounds[row] == heads:
-                lower.try_raising(row, np.flatnonzero(wanted))
-            queue.append(row)
-        wanted &= (lower.bounds <= heads) & (failures < _RESTARTS)
-        queue = deque(row for row in queue if wanted[row])
-        going = ~ended & wanted[owners]
-        fits, owners = fits[going], owners[going]
-    return solved
+        # For each function and image: the weighed inputs on which their signs differ.
+        differing = (self._true_inputs[rows, None] ^ positive) & support
+        fits = (differing == 0) | (differing == support)
+        is_served = fits.any(1)
+        served = rows[is_served]
+        first_fit = fits.argmax(1)[is_served]
+        weighed = served[:, None], images[first_fit]
+
+        self.bounds[served] = bound
+        self.witnesses[served] = 0
+        self.witnesses[weighed] = np.abs(weights) * self.signs[weighed]
+
+    def _distinct_images(
+        self, witness: Witness
+    ) -> tuple[Int[np.ndarray, "image weight"], UInt32[np.ndarray, " image"], UInt32[np.ndarray, " image"]]:
+        """Where the symmetries move the witness's inputs; and as masks, all those inputs and the positive ones."""
+        images = self._symmetries[:, list(witness)]
+        is_positive = np.array(list(witness.values())) > 0
+        masks = 2**images
+        support = masks.sum(1).astype(np.uint32)
+        positive = masks[:, is_positive].sum(1).astype(np.uint32)
+        negative = support ^ positive
+        # Two images serve the same functions if they have the same inputs, and the same or the opposite signs.
+        keys = (support.astype(np.uint64) << 32) | np.minimum(positive, negative)
+        _, distinct = np.unique(keys, return_index=True)
+        return images[distinct], support[distinct], positive[distinct]
+
+
+class _Population:
+    """Fits with one count of heads, which run side by side. Each has an owner: the function that it tries to solve.
+
+    A function whose fit fails waits for another, until it is solved, proved to need more heads, or out of restarts.
+    """
+
+    def __init__(self, rows: list[int], heads: int, lower: _LowerBounds, random: np.random.Generator) -> None:
+        self.heads = heads
+        self.lower = lower
+        self.random = random
+        self.waiting = deque(rows)
+        self.is_wanted = np.zeros(len(lower.bounds), bool)
+        self.is_wanted[rows] = True
+        self.failures = np.zeros(len(lower.bounds), int)
+        self.owners = np.empty(0, int)
+        self.fits = Fits.random(lower.signs[self.owners], heads, random)
+        self.solutions: dict[int, np.ndarray] = {}
+
+    def solve(self) -> dict[int, np.ndarray]:
+        """Integer heads for each row that could be solved."""
+        while self.is_wanted.any():
+            self._start_fits()
+            for _ in range(_STEPS_PER_ROUND):
+                margins = self.fits.step()
+            converged = margins.min(1) >= ENOUGH_MARGIN
+            self._keep_solutions(np.flatnonzero(converged))
+            ended = converged | self.fits.stalled(margins, _STALL_STEPS, _STALL_GAIN)
+            self._retry_or_give_up(self.owners[ended & self.is_wanted[self.owners]])
+
+            still_running = ~ended & self.is_wanted[self.owners]
+            self.fits = self.fits[still_running]
+            self.owners = self.owners[still_running]
+        return self.solutions
+
+    def _start_fits(self) -> None:
+        room = _POPULATION - len(self.owners)
+        starting = [self.waiting.popleft() for _ in range(min(room, len(self.waiting)))]
+        # The last functions are the hardest, and get several fits at once.
+        shortfall = max(0, _LEAST_POPULATION - len(self.owners) - len(starting))
+        starting += self.random.choice(np.flatnonzero(self.is_wanted), shortfall).tolist()
+        self.fits += Fits.random(self.lower.signs[starting], self.heads, self.random)
+        self.owners = np.append(self.owners, starting).astype(int)
+
+    def _keep_solutions(self, converged: Int[np.ndarray, " fit"]) -> None:
+        integer_heads, survived_rounding = round_fits(self.fits[converged])
+        solved = self.owners[converged[survived_rounding]]
+        self.solutions.update(zip(solved.tolist(), integer_heads[survived_rounding], strict=True))
+        self.is_wanted[solved] = False
+
+    def _retry_or_give_up(self, failed: Int[np.ndarray, " row"]) -> None:
+        for row in failed.tolist():
+            self.failures[row] += 1
+            # A failure hints that the function needs more heads, so a linear program is worth its cost.
+            if self.lower.bounds[row] == self.heads:
+                self.lower.try_raising(row, np.flatnonzero(self.is_wanted))
+            self.waiting.append(row)
+        self.is_wanted &= self.lower.bounds <= self.heads
+        self.is_wanted &= self.failures < _RESTARTS
+        self.waiting = deque(row for row in self.waiting if self.is_wanted[row])

@@ -4,7 +4,8 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,11 +25,25 @@ from lnf_lens.report.display import Shown
 _MOST_PARAMETERS = 2400
 # What checking one head on one input takes, with room to spare.
 _VERIFY_SECONDS = 3e-7
+# The end of the budget is kept for making the integers small.
+_SHRINKING_SHARE = 0.03
+_MOST_SHRINKING_SECONDS = 2
+# A fit has stalled once so many steps cut its loss by less than a share: a small one if we are patient with it.
+_STALL_STEPS = 20
+_PATIENT_GAIN = 0.02
+_HASTY_GAIN = 0.1
 
 
 @dataclass(frozen=True, repr=False)
 class HeadComplexity(Shown):
-    """lower ≤ H* ≤ upper, where H* is the fewest heads with which the one-layer model computes the function."""
+    """Proved bounds lower ≤ H* ≤ upper, as `head_complexity` finds them.
+
+    H* is the fewest heads with which the one-layer model computes the function. `certificate` holds both proofs.
+
+    >>> import lnf_lens as ll
+    >>> ll.head_complexity("parity:3").certificate
+    H* = 3
+    """
 
     function: BooleanFunction
     certificate: Certificate
@@ -36,13 +51,21 @@ class HeadComplexity(Shown):
 
     @property
     def lower(self) -> int:
+        """No model with fewer heads computes the function."""
         return self.certificate.lower
 
     @property
     def upper(self) -> int:
+        """The certificate's model computes the function with so many heads."""
         return self.certificate.upper
 
     def to_frame(self) -> pd.DataFrame:
+        """One row: function, lower, upper, seconds.
+
+        >>> import lnf_lens as ll
+        >>> ll.head_complexity("x1 & x2").to_frame()["upper"].tolist()
+        [1]
+        """
         row = {"function": self.function.name, "lower": self.lower, "upper": self.upper, "seconds": self.seconds}
         return pd.DataFrame([row])
 
@@ -51,96 +74,171 @@ class HeadComplexity(Shown):
 
 
 def head_complexity(function: FunctionLike, budget: float = 60, seed: int = 0) -> HeadComplexity:
-    """Proved bounds on H*. The search ends when they meet, after `budget` seconds, or on Ctrl-C.
+    """Proved bounds on H*, the fewest heads with which a one-layer model computes `function`.
 
-    The lower bound is the threshold degree, which H* can exceed. So a gap may be real, and then takes the whole budget.
+    The search ends when the bounds meet, after `budget` seconds, or on Ctrl-C. The lower bound is the threshold
+    degree, which H* can exceed. So a gap may be real, and then takes the whole budget.
+
+    >>> bounds = head_complexity("x1 ^ (x2 & ~x3)")
+    >>> bounds.lower, bounds.upper
+    (2, 2)
     """
-    function, started = BooleanFunction.parse(function), time.monotonic()
+    function = BooleanFunction.parse(function)
+    started = time.monotonic()
     check_range("the count of bits for head complexity", function.bits, 1, limits.CERTIFY_BITS)
     if not 0 <= budget < math.inf:
         raise LensError(f"budget must be a number of seconds, not {budget}")
     if profile := constructions.weight_profile(function):
-        solution = constructions.symmetric_heads(profile)
-        proofs = len(solution[1]), constructions.symmetric_witness(profile), *solution
+        # The output depends only on the count of 1s, and then both proofs are known in closed form.
+        c, heads = constructions.symmetric_heads(profile)
+        witness = constructions.symmetric_witness(profile)
+        certificate = Certificate.of(function.truth_table, len(heads), witness, c, heads)
     else:
         search = _Search(function, started, budget, seed)
         # Threads only slow the small matrices of few bits.
-        with suppress(KeyboardInterrupt), search.bar, threadpool_limits(1 if function.bits < 9 else None):
+        threads = 1 if function.bits < 9 else None
+        with suppress(KeyboardInterrupt), search.bar, threadpool_limits(threads):
             search.run()
-        proofs = *search.lower, *search.solution
-    return HeadComplexity(function, Certificate.of(function.truth_table, *proofs).verify(), time.monotonic() - started)
+        certificate = search.certificate()
+    certificate.verify()
+    return HeadComplexity(function, certificate, seconds=time.monotonic() - started)
+
+
+class _LowerProof(NamedTuple):
+    bound: int
+    witness: Witness
+
+
+class _UpperProof(NamedTuple):
+    c: int
+    heads: list[list[int]]
 
 
 class _Search:
-    """`lower` and `solution` are valid proofs at every moment."""
+    """Starts from two easy proofs, and tightens them until they meet or the time is up.
+
+    The lower bound rises when a linear program finds a witness. The upper bound falls when a fit of fewer heads gets
+    the whole truth table right, and survives rounding to integers. Each proof is replaced in one assignment, so both
+    are valid wherever Ctrl-C lands.
+    """
 
     def __init__(self, function: BooleanFunction, started: float, budget: float, seed: int) -> None:
-        self.signs, self.bits, self.started, self.budget = function.signs, function.bits, started, budget
-        self.random, self.bar = np.random.default_rng(seed), progress_bar("certifying", budget)
-        self.lower: tuple[int, Witness] = 1, {int(self.signs.argmax()): 1, int(self.signs.argmin()): -1}
-        self.solution = constructions.covering_heads(function)
-        self.best: Fits | None = None
+        self.function = function
+        self.signs = function.signs
+        self.started = started
+        self.budget = budget
+        self.random = np.random.default_rng(seed)
+        self.bar = progress_bar("certifying", budget)
+        self.parameters_per_head = 2 * function.bits + 1
+        self.most_fitted_heads = _MOST_PARAMETERS // self.parameters_per_head
+
+        # One true input and one false input show that the function needs a head.
+        true_input, false_input = int(self.signs.argmax()), int(self.signs.argmin())
+        self.lower_proof = _LowerProof(1, {true_input: 1, false_input: -1})
+        self.upper_proof = _UpperProof(*constructions.covering_heads(function))
+        # The fit that `upper_proof` was rounded from, once there is one.
+        self.best_fit: Fits | None = None
+
+    @property
+    def lower(self) -> int:
+        return self.lower_proof.bound
 
     @property
     def upper(self) -> int:
-        return len(self.solution[1])
+        return len(self.upper_proof.heads)
 
     @property
     def deadline(self) -> float:
-        return self.started + self.budget - _VERIFY_SECONDS * self.upper * len(self.signs)
+        """The end of the budget, less the time that verifying the result will take."""
+        verifying = _VERIFY_SECONDS * self.upper * len(self.signs)
+        return self.started + self.budget - verifying
 
-    def _searching(self) -> bool:
-        """The last 3% of the budget is for making the integers small."""
-        now = time.monotonic()
-        self.bar.update(min(now - self.started, self.budget) - self.bar.n)
-        return self.lower[0] < self.upper and now < self.deadline - 0.03 * self.budget
+    def certificate(self) -> Certificate:
+        c, heads = self.upper_proof
+        return Certificate.of(self.function.truth_table, self.lower, self.lower_proof.witness, c, heads)
 
     def run(self) -> None:
-        self._raise_lower(self.started + self.budget / 10)
-        self._climb()
-        self._raise_lower(min(time.monotonic() + self.budget / 4, self.deadline))
-        self._descend()
-        if self.best is not None:
-            heads = smaller_heads(self.best, min(self.deadline, time.monotonic() + 2))
-            if heads is not None and np.abs(heads).max() < np.abs(self.solution[1]).max():
-                self.solution = 0, heads.tolist()
+        self._raise_lower_bound(until=self.started + self.budget / 10)
+        self._add_heads_until_a_fit_succeeds()
+        self._raise_lower_bound(until=min(time.monotonic() + self.budget / 4, self.deadline))
+        self._remove_heads()
+        self._shrink_integers()
 
-    def _raise_lower(self, deadline: float) -> None:
-        while self._searching() and (witness := find_witness_by_restriction(self.signs, self.lower[0], deadline)):
-            self.lower = self.lower[0] + 1, witness
+    def _should_go_on(self) -> bool:
+        """Whether a gap is left, and time to work on it. Asking moves the progress bar."""
+        now = time.monotonic()
+        elapsed = min(now - self.started, self.budget)
+        self.bar.update(elapsed - self.bar.n)
+        has_time = now < self.deadline - _SHRINKING_SHARE * self.budget
+        return has_time and self.lower < self.upper
 
-    def _climb(self) -> None:
-        """Add heads until a fit succeeds. A parameter can put right about two inputs."""
-        heads, per_head = self.lower[0], 2 * self.bits + 1
-        while self._searching() and heads < self.upper and heads * per_head <= _MOST_PARAMETERS:
-            loss = self._attempt(Fits.random(self.signs[None], heads, self.random), gain=0.1)
-            heads += int(np.clip(0.7 * loss / per_head, 1, 3 * heads))
-
-    def _descend(self) -> None:
-        """Take turns: drop a head from the best fit, start afresh with one head fewer, start afresh with any fewer."""
-        for turn in count():
-            most = min(self.upper - 1, _MOST_PARAMETERS // (2 * self.bits + 1))
-            if not self._searching():
+    def _raise_lower_bound(self, until: float) -> None:
+        while self._should_go_on():
+            witness = find_witness_by_restriction(self.signs, self.lower, until)
+            if not witness:
                 return
-            if self.best is not None and turn % 3 == 0:
-                while self._searching() and not self._attempt(self._best_less_one()):
-                    pass
-            else:
-                heads = most if turn % 3 == 1 else int(self.random.integers(self.lower[0], most + 1))
-                self._attempt(Fits.random(self.signs[None], heads, self.random), gain=0.02 if heads == most else 0.1)
+            self.lower_proof = _LowerProof(self.lower + 1, witness)
 
-    def _best_less_one(self) -> Fits:
-        assert self.best is not None
-        return self.best.without_head(int(self.random.integers(self.upper)))
+    def _add_heads_until_a_fit_succeeds(self) -> None:
+        heads = self.lower
+        while self._should_go_on() and heads < self.upper and heads <= self.most_fitted_heads:
+            loss = self._attempt(self._random_fit(heads), _HASTY_GAIN)
+            # The loss tells how many inputs are still wrong, and a parameter can put right about two.
+            missing_heads = 0.7 * loss / self.parameters_per_head
+            heads += int(np.clip(missing_heads, 1, 3 * heads))
 
-    def _attempt(self, fit: Fits, gain: float = 0.02) -> float:
-        """Run one fit until it succeeds or stalls, and return its loss: 0 just where it succeeded."""
+    def _remove_heads(self) -> None:
+        """Take turns: drop heads from the best fit, start afresh with one head fewer, start afresh with any fewer."""
+        turns = cycle([self._drop_heads_from_best_fit, self._try_one_fewer, self._try_any_fewer])
+        while self._should_go_on():
+            take_turn = next(turns)
+            take_turn()
+
+    def _drop_heads_from_best_fit(self) -> None:
+        if self.best_fit is None:
+            self._try_any_fewer()
+            return
+        while self._should_go_on():
+            dropped = int(self.random.integers(self.upper))
+            loss = self._attempt(self.best_fit.without_head(dropped), _PATIENT_GAIN)
+            if loss != 0:
+                return
+
+    @property
+    def _most_heads_to_try(self) -> int:
+        return min(self.upper - 1, self.most_fitted_heads)
+
+    def _try_one_fewer(self) -> None:
+        self._attempt(self._random_fit(self._most_heads_to_try), _PATIENT_GAIN)
+
+    def _try_any_fewer(self) -> None:
+        most = self._most_heads_to_try
+        heads = int(self.random.integers(self.lower, most + 1))
+        gain = _PATIENT_GAIN if heads == most else _HASTY_GAIN
+        self._attempt(self._random_fit(heads), gain)
+
+    def _shrink_integers(self) -> None:
+        if self.best_fit is None:
+            return
+        until = min(self.deadline, time.monotonic() + _MOST_SHRINKING_SECONDS)
+        heads = smaller_heads(self.best_fit, until)
+        if heads is not None and np.abs(heads).max() < np.abs(self.upper_proof.heads).max():
+            self.upper_proof = _UpperProof(0, heads.tolist())
+
+    def _random_fit(self, heads: int) -> Fits:
+        return Fits.random(self.signs[None], heads, self.random)
+
+    def _attempt(self, fit: Fits, gain: float) -> float:
+        """Run one fit until it stalls, or succeeds and becomes the upper proof. Returns its loss: 0 just on success."""
         margins = fit.margins()
         while margins.min() < ENOUGH_MARGIN:
             margins = fit.step()
-            if fit.stalled(margins, 20, gain)[0] or not self._searching():
+            stalled = fit.stalled(margins, _STALL_STEPS, gain)[0]
+            if stalled or not self._should_go_on():
                 return float(hinge(margins)[0])
-        heads, rounded = round_fits(fit)
-        if rounded[0]:
-            self.solution, self.best = (0, heads[0].tolist()), fit
-        return float(not rounded[0])
+        heads, survived_rounding = round_fits(fit)
+        if not survived_rounding[0]:
+            return 1.0
+        self.upper_proof = _UpperProof(0, heads[0].tolist())
+        self.best_fit = fit
+        return 0.0

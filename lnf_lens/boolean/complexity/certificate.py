@@ -13,6 +13,7 @@ from lnf_lens.paths import expanded
 
 if TYPE_CHECKING:
     import pandas as pd
+    from transformer_lens import HookedTransformer
 
     from lnf_lens.boolean.functions.function import BooleanFunction
     from lnf_lens.boolean.normal_form.lnf import LNF
@@ -20,7 +21,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
-    """`heads` and `c` prove the upper bound, and `witness` the lower. `verify` says how."""
+    """Bounds on the fewest heads that compute a function, with proofs in integers that anyone can check.
+
+    `heads` and `c` are a model that proves the upper bound, and `witness` proves the lower. The module
+    `lnf_lens.boolean.complexity.verify` says how.
+
+    >>> import lnf_lens as ll
+    >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+    >>> certificate.truth_table, certificate.lower, certificate.upper
+    ('0110', 2, 2)
+    """
 
     truth_table: str
     lower: int
@@ -31,35 +41,72 @@ class Certificate:
 
     @classmethod
     def of(cls, truth_table: str, lower: int, witness: dict[int, int], c: int, rows: list[list[int]]) -> "Certificate":
-        """From a witness by input index, and a row A_1 … A_n, b, C_1 … C_n, d for each head."""
+        """From a witness by input index, and a row A_1 … A_n, b, C_1 … C_n, d for each head.
+
+        >>> Certificate.of("01", lower=1, witness={0: -1, 1: 1}, c=0, rows=[[1, 0, 0, 1]]).verify()
+        H* = 1
+        """
         n = len(truth_table).bit_length() - 1
         heads = [{"A": row[:n], "b": row[n], "C": row[n + 1 : -1], "d": row[-1]} for row in rows]
         weights = {format(index, f"0{n}b"): weight for index, weight in sorted(witness.items())}
         return cls(truth_table, lower, len(heads), c, heads, weights)
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields of its JSON file.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> certificate.to_dict()["upper"]
+        2
+        """
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
     def verify(self) -> "Certificate":
+        """This certificate, once both proofs are checked exactly. A false one raises `LensError`.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> certificate.verify()
+        H* = 2
+        """
         verify(self.to_dict())
         return self
 
     def tightened(self, other: "Certificate") -> "Certificate":
-        """The better proof of each bound, from this certificate or another of the same function."""
-        below = other if other.lower > self.lower else self
-        return replace(other if other.upper < self.upper else self, lower=below.lower, witness=below.witness)
+        """The better proof of each bound, from this certificate or another of the same function.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> weaker = replace(certificate, lower=0, witness={})
+        >>> weaker, weaker.tightened(certificate)
+        (0 ≤ H* ≤ 2, H* = 2)
+        """
+        best_lower = other if other.lower > self.lower else self
+        best_upper = other if other.upper < self.upper else self
+        return replace(best_upper, lower=best_lower.lower, witness=best_lower.witness)
 
     def encode(self) -> bytes:
+        """The line of JSON that `save` writes."""
         return json.dumps(self.to_dict()).encode() + b"\n"
 
     def save(self, path: str | Path) -> None:
+        """Write the certificate as a JSON file.
+
+        >>> import tempfile
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     certificate.save(f"{folder}/xor.json")
+        ...     Certificate.load(f"{folder}/xor.json")
+        H* = 2
+        """
         from lnf_lens.jobs.store import write_atomically
 
         write_atomically(path, self.encode())
 
     @classmethod
     def load(cls, path: str | Path) -> "Certificate":
-        """Read one certificate, and verify it."""
+        """The one certificate in a file, verified; see the example at `save`."""
         first, *others = read_certificates(path)
         if others:
             raise LensError(f"{path} holds {1 + len(others):,} certificates, not one")
@@ -67,12 +114,19 @@ class Certificate:
 
     @property
     def function(self) -> "BooleanFunction":
+        """The function that the bounds are about."""
         from lnf_lens.boolean.functions.function import BooleanFunction
 
         return BooleanFunction.parse(self.truth_table)
 
     def lnf(self) -> "LNF":
-        """These heads in float64, checked on the whole truth table."""
+        """These heads in float64, checked on the whole truth table.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> (certificate.lnf().score() > 0).tolist()
+        [False, True, True, False]
+        """
         import numpy as np
 
         from lnf_lens.boolean.normal_form.lnf import LNF
@@ -83,7 +137,8 @@ class Certificate:
         lnf = LNF.from_coefficients(
             np.reshape(A, (-1, function.bits)), b, np.reshape(C, (-1, function.bits)), d, self.c, tolerance=np.inf
         )
-        margin, size = lnf.margin(function), float(lnf.contributions().abs().sum(1).max())
+        margin = lnf.margin(function)
+        size = float(lnf.contributions().abs().sum(1).max())
         if not margin > 1e-13 * size:
             raise LensError(
                 f"float64 cannot carry this certificate: its margin comes to {margin:.2g} beside terms of {size:.2g}. "
@@ -91,8 +146,14 @@ class Certificate:
             )
         return lnf
 
-    def to_model(self) -> Any:
-        """A `HookedTransformer` with these heads, checked on the whole truth table."""
+    def to_model(self) -> "HookedTransformer":
+        """A `HookedTransformer` with these heads, checked on the whole truth table.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> certificate.to_model().cfg.n_heads
+        2
+        """
         from lnf_lens.boolean.normal_form.model import checked_model
 
         if self.upper > limits.HEADS:
@@ -100,16 +161,20 @@ class Certificate:
         return checked_model(self.lnf().to_model(), self.function)
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row a head."""
+        """The integer coefficients, as a row a head.
+
+        >>> import lnf_lens as ll
+        >>> certificate = ll.head_complexity("x1 ^ x2").certificate
+        >>> list(certificate.to_frame().columns)
+        ['head', 'A1', 'A2', 'b', 'C1', 'C2', 'd']
+        """
         import pandas as pd
 
-        rows = [
-            {f"A{k}": a for k, a in enumerate(head["A"], 1)}
-            | {"b": head["b"]}
-            | {f"C{k}": a for k, a in enumerate(head["C"], 1)}
-            | {"d": head["d"]}
-            for head in self.heads
-        ]
+        rows = []
+        for head in self.heads:
+            A = {f"A{bit}": slope for bit, slope in enumerate(head["A"], start=1)}
+            C = {f"C{bit}": slope for bit, slope in enumerate(head["C"], start=1)}
+            rows.append({**A, "b": head["b"], **C, "d": head["d"]})
         return pd.DataFrame(rows).rename_axis("head").reset_index()
 
     def __repr__(self) -> str:
@@ -123,22 +188,29 @@ class Certificate:
 
 def read_certificates(path: str | Path) -> Iterator[Certificate]:
     """Each certificate of a JSON or JSON Lines file, verified."""
-    path, number = expanded(path), 0
-    lines = path.suffix.lower() == ".jsonl"
+    path = expanded(path)
+    one_a_line = path.suffix.lower() == ".jsonl"
     if not path.is_file():
         raise LensError(f"there is no file {path}")
-    if not lines and path.stat().st_size > limits.FILE_BYTES:
+    if not one_a_line and path.stat().st_size > limits.FILE_BYTES:
         raise LensError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+    is_empty = True
     with path.open("rb") as file:
-        for line, text in enumerate(file if lines else [file.read()], 1):
+        texts = file if one_a_line else [file.read()]
+        for line, text in enumerate(texts, start=1):
             if text.strip():
-                try:
-                    fields = json.loads(text)
-                    verify(fields)
-                except (ValueError, RecursionError) as error:
-                    problem = error if isinstance(error, LensError) else f"not valid JSON: {error}"
-                    raise LensError(f"{path}{f', line {line}' * lines}: {problem}") from error
-                number += 1
-                yield Certificate(*(fields[name] for name in Certificate.__annotations__))
-    if not number:
+                is_empty = False
+                yield _verified(text, origin=f"{path}, line {line}" if one_a_line else str(path))
+    if is_empty:
         raise LensError(f"{path} is empty")
+
+
+def _verified(text: bytes, origin: str) -> Certificate:
+    try:
+        fields = json.loads(text)
+        verify(fields)
+    except LensError as error:
+        raise LensError(f"{origin}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise LensError(f"{origin}: not valid JSON: {error}") from error
+    return Certificate(**{name: fields[name] for name in Certificate.__annotations__})

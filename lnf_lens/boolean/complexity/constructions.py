@@ -16,8 +16,11 @@ Solution = tuple[int, list[list[int]]]
 
 def weight_profile(function: BooleanFunction) -> list[int] | None:
     """The sign at each Hamming weight, if the function depends on nothing else."""
-    profile = function.signs[2 ** np.arange(function.bits + 1) - 1]
-    return profile.astype(int).tolist() if (profile[function.inputs.sum(1)] == function.signs).all() else None
+    one_input_of_each_weight = 2 ** np.arange(function.bits + 1) - 1
+    profile = function.signs[one_input_of_each_weight]
+    weights = function.inputs.sum(1)
+    is_symmetric = (profile[weights] == function.signs).all()
+    return profile.astype(int).tolist() if is_symmetric else None
 
 
 def _changes(profile: list[int]) -> list[int]:
@@ -61,24 +64,36 @@ def covering_heads(function: BooleanFunction) -> Solution:
     A steep denominator confines a head to the subsets of one input S. Its numerator is zero at S and free at each
     input one bit below. So heads can put right one Hamming weight at a time, from the top, and harm none above.
     """
-    bits, signs, x = function.bits, function.signs.astype(np.int64), function.inputs
-    inputs, places = np.arange(2**bits), 2 ** np.arange(bits)[::-1]
-    weight, c = x.sum(1), int(signs[-1])
+    bits, x = function.bits, function.inputs
+    signs = function.signs.astype(np.int64)
+    inputs = np.arange(2**bits)
+    bit_masks = 2 ** np.arange(bits)[::-1]
+    weights = x.sum(1)
+    c = int(signs[-1])
     score = np.full(len(inputs), c)
+
+    # A repair is one head: the bits of its S, and what it adds at the input below S that lacks each bit.
     repairs = []
     for level in range(bits, 0, -1):
-        parents = inputs[weight == level]
-        children, below = parents[:, None] ^ places, x[parents] == 1
-        while (wrong := (signs * score < 1)[children] & below).any():
-            best = wrong.sum(1).argmax()
-            gaps = (signs - score)[children[best]] * wrong[best]
-            inside = inputs[inputs & ~parents[best] == 0]
-            score[inside] += (1 - x[inside]) @ gaps
-            repairs.append((below[best].tolist(), gaps.tolist()))
+        parents = inputs[weights == level]
+        neighbours = parents[:, None] ^ bit_masks
+        is_below = x[parents] == 1
+        while True:
+            is_wrong = signs * score < 1
+            wrong_children = is_wrong[neighbours] & is_below
+            if not wrong_children.any():
+                break
+            best = wrong_children.sum(1).argmax()
+            gaps = (signs - score)[neighbours[best]] * wrong_children[best]
+            subsets = inputs[(inputs & ~parents[best]) == 0]
+            score[subsets] += (1 - x[subsets]) @ gaps
+            repairs.append((is_below[best].tolist(), gaps.tolist()))
+
     # Inside its subsets a head is off by a share of at most n / steep, and outside it leaks less.
     steep = 2 * bits * sum(abs(gap) for _, gaps in repairs for gap in gaps)
-    heads = [
-        [*(-gap * steep for gap in gaps), sum(gaps) * steep, *(1 if own else steep**2 for own in members), steep]
-        for members, gaps in repairs
-    ]
+    heads = []
+    for members, gaps in repairs:
+        A = [-gap * steep for gap in gaps]
+        C = [1 if is_member else steep**2 for is_member in members]
+        heads.append([*A, sum(gaps) * steep, *C, steep])
     return c, heads

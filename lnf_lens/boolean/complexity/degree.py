@@ -41,19 +41,27 @@ def find_witness(signs: Float[np.ndarray, " input"], degree: int, seconds: float
     if dimension != 1:
         return None
     weights = [int(basis[row, 0]) for row in range(len(support))]
-    unit = math.gcd(*weights) * (1 if sum(w * int(s) for w, s in zip(weights, signs[support], strict=True)) > 0 else -1)
+    # The line has two directions. The witness is the one with the function's signs, in lowest terms.
+    agreement = sum(weight * int(sign) for weight, sign in zip(weights, signs[support], strict=True))
+    unit = math.gcd(*weights) if agreement > 0 else -math.gcd(*weights)
     witness = {int(index): weight // unit for index, weight in zip(support, weights, strict=True) if weight}
-    return witness if all((weight > 0) == (signs[index] > 0) for index, weight in witness.items()) else None
+    has_the_signs = all((weight > 0) == (signs[index] > 0) for index, weight in witness.items())
+    return witness if has_the_signs else None
 
 
 def find_witness_by_restriction(signs: Float[np.ndarray, " input"], degree: int, deadline: float) -> Witness | None:
     """The same, trying subcubes of growing size first: a witness for one of them is a witness for the function."""
-    bits, random = len(signs).bit_length() - 1, np.random.default_rng(degree)
+    bits = len(signs).bit_length() - 1
+    random = np.random.default_rng(degree)
     grid = np.arange(len(signs)).reshape((2,) * bits)
     for free in [*range(2 * degree + 1, bits - 1), bits]:
-        if time.monotonic() > deadline or sum(math.comb(free, k) for k in range(degree + 1)) * 2**free > _LARGEST:
+        monomial_count = sum(math.comb(free, size) for size in range(degree + 1))
+        if time.monotonic() > deadline or monomial_count * 2**free > _LARGEST:
             return None
-        inputs = grid.transpose(random.permutation(bits))[tuple(random.integers(2, size=bits - free))].ravel()
+        # A random subcube: shuffle the bits, and fix all but the last `free` of them.
+        shuffled = grid.transpose(random.permutation(bits))
+        fixed_values = random.integers(2, size=bits - free)
+        inputs = shuffled[tuple(fixed_values)].ravel()
         if witness := find_witness(signs[inputs], degree, deadline - time.monotonic()):
             return {int(inputs[index]): weight for index, weight in witness.items()}
     return None

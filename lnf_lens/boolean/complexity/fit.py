@@ -22,6 +22,8 @@ ENOUGH_MARGIN = 0.3
 
 @dataclass
 class Fits:
+    """A batch of fits in progress. Index it to take some, and add two to join them."""
+
     signs: Float[np.ndarray, "fit input"]
     w: Float[np.ndarray, "fit head bit_and_one"]
     theta: Float[np.ndarray, "fit head bit"]
@@ -40,8 +42,10 @@ class Fits:
     def random(cls, signs: Float[np.ndarray, "fit input"], heads: int, random: np.random.Generator) -> "Fits":
         count, bits = len(signs), signs.shape[1].bit_length() - 1
         spread = random.choice([0.3, 0.3, 0.3, 1.0], (count, 1, 1))
-        theta = random.normal(-1, 0.2 + spread, (count, heads, 1)) + random.normal(0, spread, (count, heads, bits))
-        return cls.start(signs, np.zeros((count, heads, bits + 1)), theta, random.random((count, heads)) < 0.5)
+        by_head = random.normal(-1, 0.2 + spread, (count, heads, 1))
+        by_bit = random.normal(0, spread, (count, heads, bits))
+        negated = random.random((count, heads)) < 0.5
+        return cls.start(signs, np.zeros((count, heads, bits + 1)), by_head + by_bit, negated)
 
     def __len__(self) -> int:
         return len(self.signs)
@@ -60,7 +64,8 @@ class Fits:
 
     def margins(self) -> Float[np.ndarray, "fit input"]:
         features = features_of(self.theta.shape[2])
-        return self.signs * ((self.w @ features) / (self.denominators() @ features)).sum(1)
+        outputs = (self.w @ features) / (self.denominators() @ features)
+        return self.signs * outputs.sum(1)
 
     def without_head(self, head: int) -> "Fits":
         return Fits.start(self.signs, *(np.delete(part, head, axis=1) for part in (self.w, self.theta, self.negated)))
@@ -82,30 +87,42 @@ class Fits:
 
     def step(self) -> Float[np.ndarray, "fit input"]:
         """Try one step in each fit, keep it where it lowers the loss, and return the margins."""
-        count, heads, bits = self.theta.shape
         margins = self.margins()
+        w_step, theta_step = self._proposed_step(margins)
+        old_w, old_theta = self.w, self.theta
+        self.w = old_w + w_step
+        self.theta = np.clip(old_theta + theta_step.clip(-2, 2), -_THETA_LIMIT, _THETA_LIMIT)
+
+        new_margins = self.margins()
+        # Written so that a loss of NaN counts as worse.
+        worse = ~(hinge(new_margins) < hinge(margins))
+        self.w[worse] = old_w[worse]
+        self.theta[worse] = old_theta[worse]
+        new_margins[worse] = margins[worse]
+        self.damping = np.clip(self.damping * np.where(worse, 8.0, 0.3), 1e-13, 1e6)
+        self.age += 1
+        return new_margins
+
+    def _proposed_step(self, margins: Float[np.ndarray, "fit input"]) -> tuple[np.ndarray, np.ndarray]:
+        """The changes to w and θ that solve the damped normal equations."""
+        count, heads, bits = self.theta.shape
+        # Only inputs with a margin below 1 have a loss. A lone fit drops the others, and a batch masks them.
         active = margins < 1
         inputs = np.flatnonzero(active[0]) if count == 1 else slice(None)
         jacobian = self._jacobian(inputs).reshape(count, heads * (2 * bits + 1), -1)
         if count > 1:
             jacobian *= active[:, None]
         residuals = (self.signs * (1 - margins))[:, inputs, None]
+
         # A step in θ moves the score in proportion to the head's size, so it is damped in that proportion.
         scale = np.ones((count, heads, 2 * bits + 1))
         scale[:, :, bits + 1 :] = _THETA_DAMPING * (1 + np.square(self.w).sum(2, keepdims=True))
         normal = jacobian @ jacobian.mT
-        np.einsum("fpp->fp", normal)[:] += self.damping[:, None] * scale.reshape(count, -1) * margins.shape[1]
-        step = np.linalg.solve(normal, jacobian @ residuals).reshape(count, heads, -1)
+        diagonal = np.einsum("fpp->fp", normal)
+        diagonal += self.damping[:, None] * scale.reshape(count, -1) * margins.shape[1]
 
-        old = self.w, self.theta
-        self.w = self.w + step[:, :, : bits + 1]
-        self.theta = np.clip(self.theta + step[:, :, bits + 1 :].clip(-2, 2), -_THETA_LIMIT, _THETA_LIMIT)
-        tried = self.margins()
-        worse = ~(hinge(tried) < hinge(margins))
-        self.w[worse], self.theta[worse], tried[worse] = old[0][worse], old[1][worse], margins[worse]
-        self.damping = np.clip(self.damping * np.where(worse, 8.0, 0.3), 1e-13, 1e6)
-        self.age += 1
-        return tried
+        step = np.linalg.solve(normal, jacobian @ residuals).reshape(count, heads, -1)
+        return step[:, :, : bits + 1], step[:, :, bits + 1 :]
 
     def stalled(self, margins: Float[np.ndarray, "fit input"], patience: int, gain: float) -> Bool[np.ndarray, " fit"]:
         """Every `patience` steps, a fit must have cut its loss by the share `gain`."""
@@ -116,9 +133,11 @@ class Fits:
 
 
 def hinge(margins: Float[np.ndarray, "fit input"]) -> Float[np.ndarray, " fit"]:
+    """The squared hinge loss, which is 0 once every margin is 1 or more."""
     return np.square(np.maximum(1 - margins, 0)).sum(1)
 
 
 @cache
 def features_of(bits: int) -> Float[np.ndarray, "bit_and_one input"]:
+    """(1, 2x − 1) for every input."""
     return np.vstack([np.ones(2**bits), 2.0 * cube(bits).T - 1])

@@ -14,7 +14,7 @@ Inputs = Int8[np.ndarray, "input bit"]
 Outputs = Bool[np.ndarray, " input"]
 
 
-def _halves(x: Inputs) -> list[Inputs]:
+def _halves(x: Inputs) -> list[Int8[np.ndarray, "input half"]]:
     if x.shape[1] % 2:
         raise LensError(f"this family compares two strings, so its count of bits must be even, not {x.shape[1]}")
     return np.hsplit(x, 2)
@@ -32,7 +32,9 @@ def _multiplexer(x: Inputs) -> Outputs:
     address_bits = {k + 2**k: k for k in range(1, 5)}
     check_choice("count of bits for a multiplexer", x.shape[1], address_bits)
     k = address_bits[x.shape[1]]
-    return x[np.arange(len(x)), k + x[:, :k] @ 2 ** np.arange(k)[::-1]] == 1
+    address, data = x[:, :k], x[:, k:]
+    chosen = address @ 2 ** np.arange(k)[::-1]
+    return data[np.arange(len(x)), chosen] == 1
 
 
 def _covariance(x: Inputs) -> Outputs:

@@ -23,7 +23,13 @@ _FILE = re.compile(r".*\.(csv|tsv|txt|json|jsonl|ndjson|xlsx|xls|ods)", re.IGNOR
 
 
 class BooleanFunction:
-    """A function of up to 20 bits. `table` lists its outputs in lexicographic order, with x1 most significant."""
+    """A Boolean function of up to 20 bits, held as its truth table. `parse` makes one from text, a file or a callable.
+
+    `table` lists the outputs in lexicographic order of the inputs, with x1 most significant.
+
+    >>> BooleanFunction([0, 1, 1, 0], "xor")
+    BooleanFunction('xor', bits=2)
+    """
 
     def __init__(self, table: Sequence[int] | np.ndarray, name: str | None = None) -> None:
         values = np.asarray(table)
@@ -40,9 +46,14 @@ class BooleanFunction:
 
     @classmethod
     def parse(cls, spec: "FunctionLike", bits: int | None = None) -> "BooleanFunction":
-        """From an expression ("x1 ^ x2"), a truth table ("0110"), a family ("parity:4"), a file or a callable.
+        """The function of an expression, a truth table, a family such as "parity:4", a file or a callable.
 
         `bits` adds unused inputs to an expression, or gives the input count of a callable.
+
+        >>> BooleanFunction.parse("x1 & ~x2").truth_table
+        '0010'
+        >>> BooleanFunction.parse("parity:2") == BooleanFunction.parse("0110")
+        True
         """
         if bits is not None:
             check_range("bits", bits, 1, limits.BITS)
@@ -63,20 +74,27 @@ class BooleanFunction:
             return cls(spec)
         text = spec.strip()
         if re.fullmatch(r"[01][01\s,_]*", text):
-            return cls(np.frombuffer(re.sub(r"[^01]", "", text).encode(), np.uint8) - ord("0"))
+            digits = re.sub(r"[^01]", "", text)
+            return cls(np.frombuffer(digits.encode(), np.uint8) - ord("0"))
         lowered = families.ALIASES.get(text.lower(), text.lower())
         if match := _FAMILY.fullmatch(lowered):
             numbers = [int(number) for number in re.findall("[0-9]+", match[2])]
-            return cls(families.family_table(re.sub(r"[\- ]", "_", match[1].strip()), numbers), text)
+            family = re.sub(r"[\- ]", "_", match[1].strip())
+            return cls(families.family_table(family, numbers), text)
         if lowered in families.NAMES:
             raise LensError(f"give the family its count of bits, as in {lowered}:4")
         return cls(expression_table(text, bits), text)
 
     @classmethod
     def from_callable(cls, function: Callable[..., Any], bits: int | None = None) -> "BooleanFunction":
-        """From `lambda a, b: ...` with one argument a bit, or, given `bits`, from `lambda x: ...` of their tuple.
+        """The function of a callable with one argument a bit, or, given `bits`, of one that takes their tuple.
 
         With `bits=1`, both `lambda a: not a` and `lambda x: x[0]` mean what they say.
+
+        >>> BooleanFunction.from_callable(lambda a, b: a or b).truth_table
+        '0111'
+        >>> BooleanFunction.from_callable(lambda x: sum(x) == 1, bits=3).truth_table
+        '01101000'
         """
         parameters = list(inspect.signature(function).parameters.values())
         variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
@@ -107,17 +125,26 @@ class BooleanFunction:
 
     @classmethod
     def from_file(cls, path: str | Path) -> "BooleanFunction":
-        """From a table with the columns x1 … xn and `output`."""
+        """The function in a table with the columns x1 … xn and `output`. Its rows may come in any order.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     BooleanFunction.parse("x1 ^ x2").to_frame().to_csv(f"{folder}/xor.csv", index=False)
+        ...     BooleanFunction.from_file(f"{folder}/xor.csv").truth_table
+        '0110'
+        """
         from lnf_lens.boolean.functions.truth_file import read_truth_table
 
         return cls(read_truth_table(path), Path(path).name)
 
     @property
     def truth_table(self) -> str:
+        """The outputs as text, such as "0110"."""
         return (self.table.view(np.uint8) + ord("0")).tobytes().decode()
 
     @property
     def inputs(self) -> Int8[np.ndarray, "input bit"]:
+        """Every input, in the order of the truth table."""
         return cube(self.bits)
 
     @property
@@ -126,6 +153,13 @@ class BooleanFunction:
         return 2.0 * self.table - 1
 
     def to_frame(self) -> "pd.DataFrame":
+        """The truth table, as a row an input.
+
+        >>> BooleanFunction.parse("~x1").to_frame()
+           x1  output
+        0   0       1
+        1   1       0
+        """
         import pandas as pd
 
         frame = pd.DataFrame(self.inputs, columns=[f"x{bit + 1}" for bit in range(self.bits)])

@@ -19,9 +19,14 @@ def _variables(names: list[str]) -> dict[int, str]:
     return {int(match[1]): name for name in names if (match := re.fullmatch(r"x_?([0-9]{1,9})", name))}
 
 
+def _is_header(names: list[str]) -> bool:
+    names_inputs = bool(_variables(names)) or "input" in names
+    return names_inputs and len(names) > 1
+
+
 def read_truth_table(path: str | Path) -> Bool[np.ndarray, " input"]:
     """The inputs are the columns x1 … xn, or one column `input` of bit strings."""
-    table = read_table(path, is_header=lambda names: len(names) > 1 and (bool(_variables(names)) or "input" in names))
+    table = read_table(path, is_header=_is_header)
     names = list(table.frame.columns)
     variables = _variables(names)
     bits, index = _from_variables(table, variables) if variables else _from_strings(table)
@@ -31,10 +36,14 @@ def read_truth_table(path: str | Path) -> Bool[np.ndarray, " input"]:
     seen, first_rows = np.unique(index, return_index=True)
     if len(seen) < 2**bits:
         missing = np.setdiff1d(np.arange(2**bits), seen)
-        raise LensError(f"{path} has no row for input {input_label(missing[0], bits)} ({len(missing):,} missing)")
-    for row in np.flatnonzero(values != values[first_rows][index])[:1]:
+        label = input_label(int(missing[0]), bits)
+        raise LensError(f"{path} has no row for input {label} ({len(missing):,} missing)")
+    contradicting = np.flatnonzero(values != values[first_rows][index])
+    if len(contradicting):
+        row = int(contradicting[0])
         earlier = table.frame.index[first_rows[index[row]]]
-        raise table.error(row, output, f"contradicts row {earlier} on input {input_label(index[row], bits)}")
+        label = input_label(int(index[row]), bits)
+        raise table.error(row, output, f"contradicts row {earlier} on input {label}")
     return values[first_rows].astype(bool)
 
 
@@ -66,6 +75,8 @@ def _from_strings(table: Table) -> tuple[int, np.ndarray]:
 def _truth_values(table: Table, column: str) -> np.ndarray:
     cells = table.frame[column].map(str)
     values = cells.map({cell: _TRUTH.get(cell.strip().lower(), -1) for cell in cells.unique()}).to_numpy(int)
-    for row in np.flatnonzero(values < 0)[:1]:
+    unreadable = np.flatnonzero(values < 0)
+    if len(unreadable):
+        row = int(unreadable[0])
         raise table.error(row, column, f"expected 0, 1, TRUE or FALSE, not {cells.iloc[row][:40]!r}")
     return values

@@ -29,19 +29,31 @@ def inadmissible(A: PerBit, C: PerBit, d: PerHead) -> list[str]:
 
 def terms_from_coefficients(A: PerBit, b: PerHead, C: PerBit, d: PerHead) -> tuple[PerToken, PerToken]:
     """`log s` and `v` of heads that give bit i the weight ρ_i α^x and the value m_i + δx, and the query γ and η/γ."""
-    b, d, T = b[:, None], d[:, None], C.sum(1, keepdim=True).abs()
-    rising, flat = C[:, :1] > 0, C[:, :1] == 0
-    alpha = torch.where(flat, 1.0, torch.where(rising, 2 + T / d, (d - T) / (2 * d)))
+    b, d = b[:, None], d[:, None]
+    bits = A.shape[1]
+    total_slope = C.sum(1, keepdim=True).abs()
+
+    # The denominator rises with the bits where C > 0, and falls where C < 0.
+    # γ is d − Σρ, in a form that doesn't cancel.
+    rising = C[:, :1] > 0
+    alpha = torch.where(rising, 2 + total_slope / d, (d - total_slope) / (2 * d))
+    rho = C / (alpha - 1)
+    gamma = torch.where(rising, d, d - total_slope) / (d + total_slope) * d
+    m = A / C
+
     # With C = 0, half of the attention is the query's, and the bits share the rest in proportion to A.
-    share = torch.where(A == 0, 1 / A.shape[1], A / A.sum(1, keepdim=True))
-    rho = torch.where(flat, share * d / 2, C / (alpha - 1))
-    m = torch.where(flat, 0.0, A / C)
+    flat = C[:, :1] == 0
+    share = torch.where(A == 0, 1 / bits, A / A.sum(1, keepdim=True))
+    alpha = torch.where(flat, 1.0, alpha)
+    rho = torch.where(flat, share * d / 2, rho)
+    gamma = torch.where(flat, d / 2, gamma)
+    m = torch.where(flat, 0.0, m)
     delta = torch.where(flat, 2 * A.sum(1, keepdim=True) / d, 0.0)
-    # This is d − Σρ, in a form that doesn't cancel.
-    gamma = torch.where(flat, d / 2, torch.where(rising, d, d - T) / (d + T) * d)
+
     eta = b - (rho * m).sum(1, keepdim=True)
     log_s = torch.cat([rho.log(), rho.log() + alpha.log(), gamma.log()], dim=1)
-    return log_s, torch.cat([m, m + delta, eta / gamma], dim=1)
+    v = torch.cat([m, m + delta, eta / gamma], dim=1)
+    return log_s, v
 
 
 def weights_from_terms(log_s: PerToken, v: PerToken, c: Float[Tensor, ""]) -> Weights:
@@ -50,8 +62,10 @@ def weights_from_terms(log_s: PerToken, v: PerToken, c: Float[Tensor, ""]) -> We
         # A HookedTransformer needs a head, so a constant function gets one that writes nothing.
         log_s = v = log_s.new_zeros(1, log_s.shape[1])
     heads, bits = len(log_s), log_s.shape[1] // 2
-    per_token = torch.nn.functional.pad(torch.cat([log_s, v]).T, (2, 0))
-    zeros, ones, query = per_token.split([bits, bits, 1])
+    # Each token's embedding: two dimensions that are still empty, then every head's logit, then every head's value.
+    terms_by_token = torch.cat([log_s, v]).T
+    embeddings = torch.nn.functional.pad(terms_by_token, (2, 0))
+    zeros, ones, query = embeddings.split([bits, bits, 1])
     basis = torch.eye(2 + 2 * heads, dtype=torch.float64)
     constant, output, keys, values = basis.split([1, 1, heads, heads])
     weights = Weights(

@@ -9,11 +9,12 @@ stores each token's logit and value, and the coefficients are views of those.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -30,10 +31,15 @@ from lnf_lens.boolean.normal_form.coefficients import (
 )
 from lnf_lens.boolean.normal_form.model import build_model, read_model
 from lnf_lens.boolean.normal_form.rounding import score_uncertainty
-from lnf_lens.boolean.normal_form.terms import Weights, head_outputs, presence
+from lnf_lens.boolean.normal_form.terms import Weights, head_outputs, presence, token_positions
+from lnf_lens.choices import HEAD_MODES
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.report.display import table_html, table_text
 
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+
+Coefficients: TypeAlias = Tensor | np.ndarray | np.number | pd.DataFrame | pd.Series | Sequence | int | float
 Inputs = Tensor | np.ndarray | Sequence[Sequence[int]] | None
 _BLOCK = 2**15
 _EXACT_WAY = "To rebuild an LNF exactly, use lnf.to_model() or LNF(lnf.log_s, lnf.v, lnf.c)"
@@ -41,7 +47,17 @@ _EXACT_WAY = "To rebuild an LNF exactly, use lnf.to_model() or LNF(lnf.log_s, ln
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LNF:
-    """The `token` axis is a 0 at each position, a 1 at each position, and then the query."""
+    """A one-layer attention model as a formula: its score is c + Σ_h (A_h·x + b_h) / (C_h·x + d_h).
+
+    Make one with `from_model` or `from_coefficients`. It stores each head's attention logit `log_s` and readout value
+    `v` for each token: a 0 at each position, a 1 at each position, and then the query.
+
+    >>> xor = LNF.from_coefficients(A=[[0, 0], [0, 0]], b=[-29, 84], C=[[1, 1], [1, 1]], d=[1, 2], c=-13.25)
+    >>> xor.heads, xor.bits
+    (2, 2)
+    >>> (xor.score() > 0).tolist()
+    [False, True, True, False]
+    """
 
     log_s: Float[Tensor, "head token"]
     v: Float[Tensor, "head token"]
@@ -49,79 +65,99 @@ class LNF:
     _weights: Weights | None = None
 
     @classmethod
-    def from_model(cls, model: Any, bits: int | None = None) -> "LNF":
-        """Read a one-layer, attention-only `HookedTransformer` whose tokens are 0, 1 and 2 for the query."""
+    def from_model(cls, model: "HookedTransformer", bits: int | None = None) -> "LNF":
+        """The normal form of a one-layer, attention-only `HookedTransformer` whose tokens are 0, 1 and 2, the query.
+
+        `bits` is by default one less than the model's n_ctx.
+
+        >>> import lnf_lens as ll
+        >>> model = ll.train("x1 & x2", heads=1, seeds=2).model()
+        >>> (LNF.from_model(model).score() > 0).tolist()
+        [False, False, False, True]
+        """
         terms, weights = read_model(model, bits)
         return cls(terms.log_s[0], terms.v[0], terms.c[0], weights)
 
     @classmethod
-    def from_coefficients(cls, A: Any, b: Any, C: Any, d: Any, c: Any = 0.0, *, tolerance: float = 1e-6) -> "LNF":
-        """The heads (A·x + b) / (C·x + d), as in `from_coefficients([[0, 0]], [-29], [[1, 1]], [1])`.
+    def from_coefficients(
+        cls,
+        A: Coefficients,
+        b: Coefficients,
+        C: Coefficients,
+        d: Coefficients,
+        c: Coefficients = 0.0,
+        *,
+        tolerance: float = 1e-6,
+    ) -> "LNF":
+        """The normal form with the heads (A·x + b) / (C·x + d), and the constant c.
 
         `A` and `C` are [head, bit], and `b` and `d` [head]. Refuses coefficients that no head has, and those whose
         rounding could move a score by more than `tolerance`. `LNF(lnf.log_s, lnf.v, lnf.c)` copies any LNF exactly.
+
+        >>> LNF.from_coefficients(A=[[0, 0]], b=[6], C=[[1, 1]], d=[1]).score().round().tolist()
+        [6.0, 3.0, 3.0, 2.0]
         """
         try:
             given = [np.asarray(part) for part in (A, b, C, d, c)]
             A, b, C, d, c = (torch.tensor(part.astype(float)) for part in given)
         except (ValueError, TypeError, OverflowError) as error:
             raise LensError(f"the coefficients must be rectangular arrays of float64 numbers: {error}") from error
-        if A.ndim != 2 or C.shape != A.shape or not b.shape == d.shape == A.shape[:1] or c.numel() != 1:
-            shapes = ", ".join(str(list(part.shape)) for part in (A, b, C, d, c))
-            raise LensError(f"A, b, C, d, c need the shapes [head, bit], [head], [head, bit], [head], [], not {shapes}")
-        check_range("the count of bits", A.shape[1], 1, limits.BITS)
-        if not all(part.isfinite().all() for part in (A, b, C, d, c)):
-            raise LensError(f"the coefficients must be finite. {_EXACT_WAY}")
-        if reasons := construct.inadmissible(A, C, d):
-            raise LensError(f"no attention head has these coefficients: {'; '.join(reasons)}. {_EXACT_WAY}")
-        if (moved := score_uncertainty(*given)) > tolerance:
-            narrow = any(part.dtype in (np.float16, np.float32) for part in given)
-            raise LensError(
-                f"the rounding of these coefficients could move a score by {moved:.2g}, which is more than "
-                f"{tolerance:g}{'; give them in float64' if narrow else ''}. {_EXACT_WAY}"
-            )
+        _check_coefficients(A, b, C, d, c)
+        _check_rounding(given, tolerance)
         log_s, v = construct.terms_from_coefficients(A, b, C, d)
         if not (log_s.isfinite().all() and v.isfinite().all()):
             raise LensError(f"float64 cannot carry the ratios of these coefficients. {_EXACT_WAY}")
         return cls(log_s, v, c.reshape(()))
 
-    def to_model(self) -> Any:
-        """A float64 `HookedTransformer` with this normal form."""
-        if not (admissible := self.admissible()).all():
-            raise LensError(f"head {int((~admissible).nonzero()[0])} does not treat a 1 alike at every position")
+    def to_model(self) -> "HookedTransformer":
+        """A float64 `HookedTransformer` with this normal form.
+
+        >>> LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1]).to_model().cfg.n_heads
+        1
+        """
+        if faulty := (~self.admissible()).nonzero()[:, 0].tolist():
+            raise LensError(f"head {faulty[0]} does not treat a 1 alike at every position")
         return build_model(construct.weights_from_terms(self.log_s, self.v, self.c))
 
     @property
     def heads(self) -> int:
+        """How many heads there are."""
         return len(self.log_s)
 
     @property
     def bits(self) -> int:
+        """How many input bits the model reads."""
         return self.log_s.shape[1] // 2
 
     @cached_property
     def signed_logs(self) -> SignedLog:
+        """All the coefficients by sign and logarithm, which never overflow as `A`, `b`, `C` and `d` can."""
         return signed_logs(self.log_s, self.v)
 
     @property
     def A(self) -> Float[Tensor, "head bit"]:
+        """The numerators' slopes."""
         return self.signed_logs.value[:, : self.bits]
 
     @property
     def b(self) -> Float[Tensor, " head"]:
+        """The numerators' constants."""
         return self.signed_logs.value[:, self.bits]
 
     @property
     def C(self) -> Float[Tensor, "head bit"]:
+        """The denominators' slopes."""
         return self.signed_logs.value[:, self.bits + 1 : -1]
 
     @property
     def d(self) -> Float[Tensor, " head"]:
+        """The denominators' constants."""
         return self.signed_logs.value[:, -1]
 
     @property
     def log_S(self) -> Float[Tensor, "head 2 bit"]:
-        return self.log_s[:, :-1].unflatten(1, (2, self.bits))
+        """The attention logit of a 0 and of a 1 at each position."""
+        return rearrange(self.log_s[:, :-1], "head (value bit) -> head value bit", value=2)
 
     @property
     def S(self) -> Float[Tensor, "head 2 bit"]:
@@ -131,7 +167,7 @@ class LNF:
     @property
     def V(self) -> Float[Tensor, "head 2 bit"]:
         """The readout value of a 0 and of a 1 at each position."""
-        return self.v[:, :-1].unflatten(1, (2, self.bits))
+        return rearrange(self.v[:, :-1], "head (value bit) -> head value bit", value=2)
 
     @property
     def _circuits(self) -> Weights:
@@ -148,19 +184,29 @@ class LNF:
         return self._circuits.W_V[0] @ self._circuits.W_O[0]
 
     def normalized(self) -> "LNF":
-        """The same function, with each head's coefficients divided by its d."""
-        return replace(self, log_s=self.log_s - self.signed_logs.log[:, -1:])
+        """The same function, with each head's coefficients divided by its d.
+
+        >>> LNF.from_coefficients([[0, 0]], [6], [[1, 1]], [2]).normalized().b.round().tolist()
+        [3.0]
+        """
+        log_d = self.signed_logs.log[:, -1:]
+        return replace(self, log_s=self.log_s - log_d)
 
     def keep(self, heads: Sequence[int]) -> "LNF":
+        """The normal form with only these heads, in this order, and the same c.
+
+        >>> LNF.from_coefficients([[0], [0]], [5, 7], [[1], [1]], [1, 1]).keep([1]).b.round().tolist()
+        [7.0]
+        """
         return LNF(self.log_s[list(heads)], self.v[list(heads)], self.c)
 
     def admissible(self) -> Bool[Tensor, " head"]:
-        """Whether an attention head has these terms: a 1 must shift the logit and the value alike at every position."""
-        checks = []
-        for by_bit, stored in ((self.log_S, self.log_s), (self.V, self.v)):
-            gaps = by_bit[:, 1] - by_bit[:, 0]
-            checks.append(gaps.amax(1) - gaps.amin(1) <= 1e-9 * (1 + stored.abs().amax(1)))
-        return checks[0] & checks[1]
+        """Whether an attention head has these terms: a 1 must shift the logit and the value alike at every position.
+
+        >>> LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1]).admissible().tolist()
+        [True]
+        """
+        return _ones_add_alike(self.log_s) & _ones_add_alike(self.v)
 
     def _inputs(self, x: Inputs) -> Tensor:
         if x is None:
@@ -171,17 +217,33 @@ class LNF:
         return x.to(torch.int8)
 
     def _blocks(self, x: Inputs) -> Iterator[Float[Tensor, "input token"]]:
-        return map(presence, self._inputs(x).split(max(64, _BLOCK // max(self.heads, 1))))
+        inputs_per_block = max(64, _BLOCK // max(self.heads, 1))
+        return map(presence, self._inputs(x).split(inputs_per_block))
 
     def contributions(self, x: Inputs = None) -> Float[Tensor, "input head"]:
-        """Each head's φ on the inputs `x` [input, bit], which default to the whole cube."""
+        """Each head's φ on the inputs `x` [input, bit], which default to the whole cube.
+
+        >>> LNF.from_coefficients([[0], [0]], [2, 8], [[1], [1]], [1, 1]).contributions([[1]]).round().tolist()
+        [[1.0, 4.0]]
+        """
         return torch.cat([head_outputs(self.log_s, self.v, present).T for present in self._blocks(x)])
 
     def score(self, x: Inputs = None) -> Float[Tensor, " input"]:
-        return self.c + torch.cat([head_outputs(self.log_s, self.v, present).sum(0) for present in self._blocks(x)])
+        """Φ, logit 1 minus logit 0, on the inputs `x` [input, bit], which default to the whole cube.
+
+        >>> LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1]).score([[0, 0], [1, 1]]).round().tolist()
+        [-1.0, 3.0]
+        """
+        sums = [head_outputs(self.log_s, self.v, present).sum(0) for present in self._blocks(x)]
+        return self.c + torch.cat(sums)
 
     def margin(self, function: BooleanFunction) -> float:
-        """The least signed score over the truth table: positive just when this computes `function`."""
+        """The least signed score over the truth table: positive just when this computes `function`.
+
+        >>> lnf = LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1])
+        >>> round(lnf.margin(BooleanFunction.parse("x1 | x2")), 6)
+        1.0
+        """
         if function.bits != self.bits:
             raise LensError(f"{function.name} has {function.bits} bits, and this model reads {self.bits}")
         return float((torch.from_numpy(function.signs) * self.score()).min())
@@ -193,21 +255,36 @@ class LNF:
 
         `flip` (for patch) and `source` (for edge) count positions from 0, and the query is the last. Times 2f − 1,
         these are the `logit_diff` drops that `sweep_heads` measures.
+
+        >>> lnf = LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1])
+        >>> lnf.score_drops("patch", flip=[0])[:, 0].round().tolist()
+        [-2.0, -2.0, 2.0, 2.0]
         """
-        check_choice("mode", mode, ("zero", "mean", "patch", "restore", "edge", "edge_patch"))
-        if mode.startswith("edge"):
-            at_source = torch.tensor([*range(self.bits), *range(self.bits + 1)])[:, None] == torch.tensor(source)
-            written = replace(self, v=self.v * at_source.any(1)).contributions()
+        check_choice("mode", mode, HEAD_MODES)
+        if mode in ("edge", "edge_patch"):
+            # An edge carries only what the head reads from the source positions.
+            at_source = torch.isin(torch.tensor(token_positions(self.bits)), torch.tensor(source))
+            written = replace(self, v=self.v * at_source).contributions()
         else:
             written = self.contributions()
+
         if mode in ("zero", "edge"):
             return written
         if mode == "mean":
             return written - written.mean(0)
-        return written - written[torch.arange(len(written)) ^ sum(1 << (self.bits - 1 - bit) for bit in set(flip))]
+        # An input's index is its bits, with x1 the highest.
+        flipped_bits = sum(1 << (self.bits - 1 - bit) for bit in set(flip))
+        counterfactual = torch.arange(len(written)) ^ flipped_bits
+        return written - written[counterfactual]
 
     def to_frame(self) -> pd.DataFrame:
-        """head, term, bit, value, log10_scale: see `coefficient_frame`."""
+        """A row for each coefficient: head, term, bit, value and log10_scale.
+
+        A coefficient is `value` × 10^`log10_scale`. The scale is 0 within float64's range, and `bit` is 0 for b and d.
+
+        >>> LNF.from_coefficients([[2, 2]], [-1], [[0, 0]], [1]).to_frame()["term"].tolist()
+        ['A', 'A', 'b', 'C', 'C', 'd']
+        """
         return coefficient_frame(self.signed_logs)
 
     def _wide(self) -> pd.DataFrame:
@@ -219,3 +296,36 @@ class LNF:
     def _repr_html_(self) -> str:
         table = self._wide()
         return formula_html(float(self.c), table, self.bits) + table_html(table)
+
+
+def _check_coefficients(A: Tensor, b: Tensor, C: Tensor, d: Tensor, c: Tensor) -> None:
+    slopes_agree = A.ndim == 2 and C.shape == A.shape
+    constants_agree = b.shape == d.shape == A.shape[:1] and c.numel() == 1
+    if not (slopes_agree and constants_agree):
+        shapes = ", ".join(str(list(part.shape)) for part in (A, b, C, d, c))
+        raise LensError(f"A, b, C, d, c need the shapes [head, bit], [head], [head, bit], [head], [], not {shapes}")
+    check_range("the count of bits", A.shape[1], 1, limits.BITS)
+    if not all(part.isfinite().all() for part in (A, b, C, d, c)):
+        raise LensError(f"the coefficients must be finite. {_EXACT_WAY}")
+    if reasons := construct.inadmissible(A, C, d):
+        raise LensError(f"no attention head has these coefficients: {'; '.join(reasons)}. {_EXACT_WAY}")
+
+
+def _check_rounding(given: list[np.ndarray], tolerance: float) -> None:
+    """`given` is A, b, C, d and c in the types that they came in."""
+    moved = score_uncertainty(*given)
+    if moved > tolerance:
+        is_narrow = any(part.dtype in (np.float16, np.float32) for part in given)
+        advice = "; give them in float64" if is_narrow else ""
+        raise LensError(
+            f"the rounding of these coefficients could move a score by {moved:.2g}, which is more than "
+            f"{tolerance:g}{advice}. {_EXACT_WAY}"
+        )
+
+
+def _ones_add_alike(terms: Float[Tensor, "head token"]) -> Bool[Tensor, " head"]:
+    """Whether a 1 exceeds a 0 by the same amount at every position, to within rounding."""
+    zeros, ones = terms[:, :-1].chunk(2, dim=1)
+    gaps = ones - zeros
+    rounding = 1e-9 * (1 + terms.abs().amax(1))
+    return gaps.amax(1) - gaps.amin(1) <= rounding

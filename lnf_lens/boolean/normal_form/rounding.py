@@ -9,7 +9,7 @@ from jaxtyping import Float
 Affine = Float[np.ndarray, "head bit_then_constant"]
 
 
-def uncertainty(coefficients: np.ndarray) -> np.ndarray:
+def uncertainty(coefficients: np.ndarray) -> np.ndarray | np.floating:
     """How far each number may be from the one that it stands for, given the type that it came in."""
     size, double = np.abs(coefficients.astype(float)), np.finfo(float)
     # An LNF's coefficients come from their logarithms, so the very large and the very small have lost more digits.

@@ -7,6 +7,7 @@ A model on n bits meets only 2n+1 embedded tokens: a 0 at each position, a 1 at 
 from typing import Any, NamedTuple
 
 import torch
+from einops import repeat
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
@@ -28,28 +29,53 @@ class Weights(NamedTuple):
 
 
 class Terms(NamedTuple):
+    """Each head's attention logit and readout value for each token, and the score's constant."""
+
     log_s: Float[Tensor, "run head token"]
     v: Float[Tensor, "run head token"]
     c: Float[Tensor, " run"]
 
 
 def token_terms(weights: Weights) -> Terms:
-    """Matrix-vector products only: the QK and OV circuits are never formed."""
+    """The terms that these weights give, differentiably.
+
+    It takes matrix-vector products only: the QK and OV circuits are never formed.
+    """
     W_E, W_pos, W_Q, W_K, W_V, W_O, W_U, b_U = weights
-    tokens = torch.cat([W_E[:, :1] + W_pos[:, :-1], W_E[:, 1:2] + W_pos[:, :-1], W_E[:, 2:] + W_pos[:, -1:]], dim=1)
-    query, readout = tokens[:, -1], W_U[..., 1] - W_U[..., 0]
-    query_row, readout_row = (vector[:, None, None].expand(-1, W_Q.shape[1], -1, -1) for vector in (query, readout))
-    key_direction = _Product.apply(_Product.apply(query_row, W_Q, False), W_K, True)[:, :, 0]
-    value_direction = _Product.apply(_Product.apply(readout_row, W_O, True), W_V, True)[:, :, 0]
-    log_s, v = (torch.cat([key_direction, value_direction], dim=1) @ tokens.mT).chunk(2, dim=1)
-    return Terms(log_s, v, (query * readout).sum(-1) + b_U[:, 1] - b_U[:, 0])
+    zero_tokens = W_E[:, :1] + W_pos[:, :-1]
+    one_tokens = W_E[:, 1:2] + W_pos[:, :-1]
+    query_token = W_E[:, 2:] + W_pos[:, -1:]
+    tokens = torch.cat([zero_tokens, one_tokens, query_token], dim=1)
+
+    query = tokens[:, -1]
+    readout = W_U[..., 1] - W_U[..., 0]
+    query_row = repeat(query, "run d_model -> run head 1 d_model", head=W_Q.shape[1])
+    readout_row = repeat(readout, "run d_model -> run head 1 d_model", head=W_Q.shape[1])
+
+    # A token's logit and its value are its dot products with these two directions of the residual stream.
+    key_direction = _times_transpose(_times(query_row, W_Q), W_K)[:, :, 0]
+    value_direction = _times_transpose(_times_transpose(readout_row, W_O), W_V)[:, :, 0]
+    directions = torch.cat([key_direction, value_direction], dim=1)
+    log_s, v = (directions @ tokens.mT).chunk(2, dim=1)
+
+    # The query token also reaches the logits directly, past the heads.
+    c = (query * readout).sum(-1) + b_U[:, 1] - b_U[:, 0]
+    return Terms(log_s, v, c)
 
 
-class _Product(torch.autograd.Function):
-    """`row @ matrix`, or `row @ matrix.mT`, for a matrix that is a leaf.
+def _times(row: Tensor, matrix: Tensor) -> Tensor:
+    return _RowProduct.apply(row, matrix, False)
 
-    Its gradient is added straight into `matrix.grad`. A fresh tensor each step would cost more in page faults than
-    all the arithmetic.
+
+def _times_transpose(row: Tensor, matrix: Tensor) -> Tensor:
+    return _RowProduct.apply(row, matrix, True)
+
+
+class _RowProduct(torch.autograd.Function):
+    """`row @ matrix`, or `row @ matrix.mT`, with the usual gradients.
+
+    The matrix's gradient is an outer product. Broadcasting gives it in one pass and in the matrix's own layout, where
+    autograd would take a batch of matrix products and transpose it.
     """
 
     @staticmethod
@@ -59,13 +85,16 @@ class _Product(torch.autograd.Function):
         return row @ (matrix.mT if transposed else matrix)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         row, matrix = ctx.saved_tensors
-        outer = (gradient.mT, row) if ctx.transposed else (row.mT, gradient)
-        if matrix.grad is None:
-            matrix.grad = torch.zeros_like(matrix)
-        matrix.grad.addcmul_(*outer)
-        return gradient @ (matrix if ctx.transposed else matrix.mT), None, None
+        if ctx.transposed:
+            return gradient @ matrix, gradient.mT * row, None
+        return gradient @ matrix.mT, row.mT * gradient, None
+
+
+def token_positions(bits: int) -> list[int]:
+    """Where each token stands in the input, counted from 0."""
+    return [*range(bits), *range(bits), bits]
 
 
 def presence(x: Shaped[Tensor, "input bit"]) -> Float[Tensor, "input token"]:
@@ -87,10 +116,14 @@ def head_outputs(
     relative = log_s - log_s.detach().amax(-1, keepdim=True)
     saturated = relative.detach().amin(-1) < -_SAFE_SPREAD
     any_saturated = bool(saturated.any())
-    s = (relative.masked_fill(saturated[..., None], 0) if any_saturated else relative).exp()
+    # Saturated heads get harmless logits here, and their true outputs below.
+    safe = relative.masked_fill(saturated[..., None], 0) if any_saturated else relative
+    s = safe.exp()
     # A product for each run: in one large product, a row's rounding depends on its place among the others.
-    sums = torch.cat([s * v, s], dim=-2) @ present.T.expand(*s.shape[:-2], -1, -1)
-    outputs = torch.div(*sums.chunk(2, dim=-2))
+    present_by_run = present.T.expand(*s.shape[:-2], -1, -1)
+    sums = torch.cat([s * v, s], dim=-2) @ present_by_run
+    numerators, denominators = sums.chunk(2, dim=-2)
+    outputs = numerators / denominators
     if any_saturated:
         exact = (attention(relative[saturated], present) * v[saturated][:, None]).sum(-1)
         outputs = outputs.index_put((saturated,), exact)

@@ -8,11 +8,18 @@ from lnf_lens.errors import LensError, check_range
 
 @dataclass(frozen=True)
 class Recipe:
-    """Full-batch Adam on the cross-entropy of the two logits, in float64.
+    """How a Boolean model is initialised and trained: by full-batch Adam on the two logits' cross-entropy, in float64.
+
+    `width` is d_model, and `d_head` is the same unless given. Weights start normal, with deviation `init_scale`, and
+    learn at `rate`. A run finishes when its least margin reaches `margin`, or after `steps`.
 
     Runs fail when attention saturates. Against that, the embeddings, W_Q and W_K can learn at their own
     `attention_rate`, and `penalty` weighs the mean squared excess of a head's centred attention logits over
-    ±`logit_bound`. A run finishes when its least margin reaches `margin`, or after `steps`.
+    ±`logit_bound`.
+
+    >>> import lnf_lens as ll
+    >>> ll.train("x1 & x2", heads=1, seeds=1, recipe=Recipe(width=4)).weights.W_Q.shape
+    torch.Size([1, 1, 4, 4])
     """
 
     width: int = 8
@@ -36,6 +43,7 @@ class Recipe:
 
     @property
     def head_width(self) -> int:
+        """`d_head`, or `width` where that is not given."""
         return self.width if self.d_head is None else self.d_head
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 
 from lnf_lens import limits
@@ -27,14 +28,25 @@ from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays, write_atomic
 from lnf_lens.models.devices import pick_device
 from lnf_lens.report.display import Shown
 
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+
 RUNS_FILE = "runs.safetensors"
 # A shard's weights and activations number about this many: enough to hide Python, few enough to stay in cache.
 _SHARD_VALUES = 2**20
+_GPU_SHARD_FACTOR = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Runs(Shown):
-    """One run for each function and seed, in that order."""
+    """Trained one-layer models, as `train` gives them: one run for each function and seed, in that order.
+
+    >>> runs = train("x1 & x2", heads=1, seeds=2)
+    >>> runs.solved_seeds
+    [0, 1]
+    >>> runs.lnf(seed=1).heads
+    1
+    """
 
     functions: list[BooleanFunction]
     seeds: list[int]
@@ -45,15 +57,18 @@ class Runs(Shown):
 
     @property
     def heads(self) -> int:
+        """How many heads each model has."""
         return self.weights.W_Q.shape[1]
 
     @property
     def solved_seeds(self) -> list[int]:
         """The seeds that get every function's whole truth table right."""
-        return np.array(self.seeds)[(self.margins > 0).reshape(-1, len(self.seeds)).all(0)].tolist()
+        solved = rearrange(self.margins > 0, "(function seed) -> function seed", seed=len(self.seeds))
+        return np.array(self.seeds)[solved.all(0)].tolist()
 
     @cached_property
     def terms(self) -> Terms:
+        """Every run's attention logits, values and constant."""
         return token_terms(self.weights)
 
     def _labels(self) -> pd.DataFrame:
@@ -63,18 +78,33 @@ class Runs(Shown):
         return labels
 
     def to_frame(self) -> pd.DataFrame:
-        """`margin` is the least signed score over the truth table, and a run is `solved` where it is positive."""
+        """A row a run: its seed, whether it is `solved`, its `margin`, and the `steps` that it took.
+
+        `margin` is the least signed score over the truth table, and a run is solved where it is positive.
+
+        >>> train("x1 & x2", heads=1, seeds=2).to_frame()["solved"].tolist()
+        [True, True]
+        """
         return self._labels().assign(solved=self.margins > 0, margin=self.margins, steps=self.steps)
 
     def coefficients(self, normalized: bool = True) -> pd.DataFrame:
-        """Every run's `LNF.to_frame()`, divided by d unless `normalized` is false."""
+        """Every run's `LNF.to_frame()`, divided by d unless `normalized` is false.
+
+        >>> list(train("x1 & x2", heads=1, seeds=2).coefficients().columns)
+        ['seed', 'head', 'term', 'bit', 'value', 'log10_scale']
+        """
         logs = signed_logs(self.terms.log_s, self.terms.v)
-        frame, labels = coefficient_frame(logs.over_d() if normalized else logs), self._labels()
-        return pd.concat(
-            [labels.loc[labels.index.repeat(len(frame) // len(labels))].reset_index(drop=True), frame], axis=1
-        )
+        frame = coefficient_frame(logs.over_d() if normalized else logs)
+        labels = self._labels()
+        rows_per_run = len(frame) // len(labels)
+        repeated_labels = labels.loc[labels.index.repeat(rows_per_run)].reset_index(drop=True)
+        return pd.concat([repeated_labels, frame], axis=1)
+
+    def _weights_of(self, row: int) -> Weights:
+        return Weights(*(weight[row : row + 1] for weight in self.weights))
 
     def _row(self, seed: int | None, function: FunctionLike | None) -> int:
+        """The run of this seed and function; with no seed, the first that is solved."""
         if function is None and len(self.functions) > 1:
             raise LensError("these runs are of several functions; say which with function=")
         chosen = self.functions[0] if function is None else BooleanFunction.parse(function)
@@ -94,46 +124,80 @@ class Runs(Shown):
         return first + int(solved[0])
 
     def require_solved(self) -> None:
+        """Raise `LensError` unless some seed solved each function.
+
+        >>> train("x1 & x2", heads=1, seeds=2).require_solved()
+        """
         for function in self.functions:
             self._row(None, function)
 
-    def model(self, seed: int | None = None, function: FunctionLike | None = None) -> Any:
-        """That seed's `HookedTransformer`; by default, the first that is solved."""
-        row = self._row(seed, function)
-        return build_model(Weights(*(weight[row : row + 1] for weight in self.weights)))
+    def model(self, seed: int | None = None, function: FunctionLike | None = None) -> "HookedTransformer":
+        """That seed's `HookedTransformer`; by default, the first that is solved.
+
+        Name the `function` where several were trained.
+
+        >>> train("x1 & x2", heads=1, seeds=2).model(seed=1).cfg.n_heads
+        1
+        """
+        return build_model(self._weights_of(self._row(seed, function)))
 
     def lnf(self, seed: int | None = None, function: FunctionLike | None = None) -> LNF:
-        """The same as `LNF.from_model(self.model(seed))`, without building the model."""
+        """That seed's normal form: the same as `LNF.from_model(self.model(seed))`, without building the model.
+
+        >>> (train("x1 & x2", heads=1, seeds=2).lnf().score() > 0).tolist()
+        [False, False, False, True]
+        """
         row = self._row(seed, function)
         log_s, v, c = (term[row] for term in self.terms)
-        return LNF(log_s, v, c, Weights(*(weight[row : row + 1] for weight in self.weights)))
+        return LNF(log_s, v, c, self._weights_of(row))
 
     def untrained(self) -> "Runs":
-        """The same runs before their first step."""
+        """The same runs before their first step.
+
+        >>> train("x1 & x2", heads=1, seeds=2).untrained().steps.tolist()
+        [0, 0]
+        """
         return train(self.functions, self.heads, self.seeds, recipe=self.recipe, steps=0)
 
     def prolonged(self, factor: int = 10, job: Job | None = None) -> "Runs":
-        """The solved seeds, each trained for `factor` times the steps that it took, whatever its margin."""
+        """The solved seeds, each trained for `factor` times the steps that it took, whatever its margin.
+
+        >>> runs = train("x1 & x2", heads=1, seeds=2)
+        >>> (runs.prolonged(3).steps / runs.steps).tolist()
+        [3.0, 3.0]
+        """
         seeds = self.solved_seeds
-        steps = factor * self.steps[np.isin(self._labels()["seed"], seeds)]
-        return _train(self.functions, self.heads, seeds, replace(self.recipe, margin=math.inf), steps, "cpu", job)
+        of_solved_seed = np.isin(self._labels()["seed"], seeds)
+        step_limits = factor * self.steps[of_solved_seed]
+        unending = replace(self.recipe, margin=math.inf)
+        return _train(self.functions, self.heads, seeds, unending, step_limits, "cpu", job)
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         return f"{int((self.margins > 0).sum()):,} of {len(self.margins):,} runs solved", self.to_frame()
 
     def encode(self) -> bytes:
+        """The bytes that `save` writes."""
         arrays = {name: weight.numpy() for name, weight in self.weights._asdict().items()}
         arrays |= {"margins": self.margins, "steps": self.steps, "tables": np.stack([f.table for f in self.functions])}
         details = {"names": [f.name for f in self.functions], "seeds": self.seeds, "recipe": asdict(self.recipe)}
         return encode_arrays("runs", arrays, details)
 
     def save(self, path: str | Path) -> None:
+        """Write the runs as one safetensors file.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     train("x1 & x2", heads=1, seeds=2).save(f"{folder}/runs.safetensors")
+        ...     Runs.load(f"{folder}/runs.safetensors").seeds
+        [0, 1]
+        """
         write_atomically(path, self.encode())
 
     @classmethod
     def load(cls, path: str | Path) -> "Runs":
+        """The runs in a file that `save` wrote; see the example there."""
         arrays, details = load_arrays(path, "runs")
-        functions = list(map(BooleanFunction, arrays["tables"], details["names"]))
+        functions = [BooleanFunction(*pair) for pair in zip(arrays["tables"], details["names"], strict=True)]
         return cls._of(functions, details["seeds"], Recipe(**details["recipe"]), arrays)
 
     @classmethod
@@ -150,38 +214,54 @@ def train(
     recipe: str | Recipe = "default",
     device: str | None = "cpu",
     job: Job | None = None,
-    **changes: Any,
+    **changes: int | float | None,
 ) -> Runs:
     """Train a one-layer transformer for each seed (a count, or a list), and for each function if given a list.
 
     `changes` are fields of `Recipe`, such as steps=, margin=, width= and d_head=. On one machine's CPU, a seed's
     run is the same whatever trains beside it.
+
+    >>> runs = train("x1 ^ x2", heads=2, seeds=4)
+    >>> (runs.lnf().score() > 0).tolist()
+    [False, True, True, False]
     """
-    several = isinstance(function, list | tuple) and any(isinstance(f, BooleanFunction | str) for f in function)
-    functions = [BooleanFunction.parse(f) for f in (function if several else [function])]  # type: ignore[union-attr,arg-type]
-    if len({f.bits for f in functions}) > 1:
-        raise LensError("functions that train together need the same count of bits")
+    functions = _parse_functions(function)
     check_range("heads", heads, 1, limits.HEADS)
     seed_list = check_seeds(seeds)
     chosen = choose_recipe(recipe, **changes)
-    return _train(
-        functions, heads, seed_list, chosen, np.full(len(functions) * len(seed_list), chosen.steps), device, job
-    )
+    step_limits = np.full(len(functions) * len(seed_list), chosen.steps)
+    return _train(functions, heads, seed_list, chosen, step_limits, device, job)
+
+
+def _parse_functions(given: FunctionLike | Sequence[BooleanFunction | str]) -> list[BooleanFunction]:
+    # A list of numbers is one truth table.
+    several = isinstance(given, list | tuple) and any(isinstance(item, BooleanFunction | str) for item in given)
+    specs = cast(Sequence[FunctionLike], given if several else [given])
+    functions = [BooleanFunction.parse(spec) for spec in specs]
+    if len({function.bits for function in functions}) > 1:
+        raise LensError("functions that train together need the same count of bits")
+    return functions
 
 
 def choose_recipe(recipe: str | Recipe, **changes: Any) -> Recipe:
+    """The recipe, or the one of that name, with those of `changes` that are not None."""
     if isinstance(recipe, str):
         check_choice("recipe", recipe, RECIPES)
         recipe = RECIPES[recipe]
     for name in changes:
         check_choice("training option", name, asdict(recipe))
-    return replace(recipe, **{name: value for name, value in changes.items() if value is not None})
+    given = {name: value for name, value in changes.items() if value is not None}
+    return replace(recipe, **given)
 
 
 def check_seeds(seeds: int | Iterable[int]) -> list[int]:
-    count = len(seeds := seeds if isinstance(seeds, range) else list(seeds)) if isinstance(seeds, Iterable) else seeds
-    check_range("the count of seeds", count, 1, limits.SEEDS)
-    chosen = seeds if isinstance(seeds, Iterable) else range(count)
+    """The seeds without repeats. A count n stands for 0 to n − 1."""
+    if not isinstance(seeds, Iterable):
+        check_range("the count of seeds", seeds, 1, limits.SEEDS)
+        return list(range(seeds))
+    # A huge range is refused without being listed.
+    chosen = seeds if isinstance(seeds, range) else list(seeds)
+    check_range("the count of seeds", len(chosen), 1, limits.SEEDS)
     for seed in chosen:
         check_range("a seed", seed, 0, 2**63 - 1)
     return list(dict.fromkeys(map(int, chosen)))
@@ -196,26 +276,44 @@ def _train(
     device: str | None,
     job: Job | None,
 ) -> Runs:
-    job, bits, count = job or Job(), functions[0].bits, len(step_limits)
-    size = sum(map(math.prod, weight_shapes(bits, heads, recipe)))
-    check_range("the count of weights in all runs", size * max(count, RUN_MULTIPLE), 1, limits.TRAINED_WEIGHTS)
-    on_cpu = pick_device(device).type == "cpu"
-    per_run = size + 2 * heads * min(2**bits, INPUT_BLOCK)
-    per_shard = RUN_MULTIPLE * max(1, round(_SHARD_VALUES * (1 if on_cpu else 64) / per_run / RUN_MULTIPLE))
-    tables = np.stack([f.table for f in functions])
-    work = partial(_train_shard, tables, heads, np.array(seeds), recipe, step_limits, device)
-    shards = [range(start, min(start + per_shard, count)) for start in range(0, count, per_shard)]
-    settings = {"functions": [f.name for f in functions[:100]], "data": digest(tables, step_limits), "heads": heads}
-    settings |= {"seeds": seeds, **asdict(recipe)}
-    if not on_cpu:
+    job = job or Job()
+    shards = _shards(len(step_limits), functions[0].bits, heads, recipe, device)
+    tables = np.stack([function.table for function in functions])
+    settings = {
+        "functions": [function.name for function in functions[:100]],
+        "data": digest(tables, step_limits),
+        "heads": heads,
+        "seeds": seeds,
+        **asdict(recipe),
+    }
+    device_type = pick_device(device).type
+    if device_type != "cpu":
         # Another device rounds otherwise, and training then ends at other weights.
-        settings["device"] = pick_device(device).type
+        settings["device"] = device_type
+
+    work = partial(_train_shard, tables, heads, np.array(seeds), recipe, step_limits, device)
     with job.running("training", lambda: settings) as whole_run:
         done = job.map("training", work, shards, settings)
-        runs = Runs._of(functions, seeds, recipe, {name: np.concatenate([s[name] for s in done]) for name in done[0]})
+        arrays = {name: np.concatenate([shard[name] for shard in done]) for name in done[0]}
+        runs = Runs._of(functions, seeds, recipe, arrays)
         if whole_run:
             job.write(RUNS_FILE, runs.encode)
     return runs
+
+
+def _shards(runs: int, bits: int, heads: int, recipe: Recipe, device: str | None) -> list[range]:
+    """The runs that train together. Refuses more weights than the limit."""
+    shapes = weight_shapes(bits, heads, recipe.width, recipe.head_width)
+    weights_per_run = sum(math.prod(shape) for shape in shapes.values())
+    all_weights = weights_per_run * max(runs, RUN_MULTIPLE)
+    check_range("the count of weights in all runs", all_weights, 1, limits.TRAINED_WEIGHTS)
+
+    activations_per_run = 2 * heads * min(2**bits, INPUT_BLOCK)
+    on_cpu = pick_device(device).type == "cpu"
+    values_per_shard = _SHARD_VALUES if on_cpu else _SHARD_VALUES * _GPU_SHARD_FACTOR
+    runs_that_fit = values_per_shard / (weights_per_run + activations_per_run)
+    per_shard = RUN_MULTIPLE * max(1, round(runs_that_fit / RUN_MULTIPLE))
+    return [range(start, min(start + per_shard, runs)) for start in range(0, runs, per_shard)]
 
 
 def _train_shard(
@@ -229,11 +327,13 @@ def _train_shard(
 ) -> Arrays:
     function_rows, seed_rows = np.divmod(rows, len(seeds))
     where = pick_device(device)
-    start = initial_weights(tables.shape[1].bit_length() - 1, heads, recipe, seeds[seed_rows].tolist())
+    bits = tables.shape[1].bit_length() - 1
+    start = initial_weights(bits, heads, recipe, seeds[seed_rows].tolist())
     weights, margins, steps = descend(
         Weights(*(weight.to(where) for weight in start)),
         torch.tensor(tables[function_rows], device=where),
         torch.tensor(step_limits[rows], device=where),
         recipe,
     )
-    return {name: t.cpu().numpy() for name, t in (weights._asdict() | {"margins": margins, "steps": steps}).items()}
+    results = {**weights._asdict(), "margins": margins, "steps": steps}
+    return {name: tensor.cpu().numpy() for name, tensor in results.items()}

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
 
 import numpy as np
 import torch
@@ -20,19 +19,31 @@ from lnf_lens.progress import progress_bar
 # So the runs fill whole vectors, at most two threads split the weights (between runs), and one scores the cube.
 RUN_MULTIPLE = 16
 INPUT_BLOCK = 4096
-_ATTENTION_WEIGHTS = ("W_E", "W_pos", "W_Q", "W_K")
+# W_E, W_pos, W_Q and W_K decide the attention, and come first in `Weights`.
+_ATTENTION_WEIGHTS = slice(0, 4)
+_OTHER_WEIGHTS = slice(4, None)
 
 
-def weight_shapes(bits: int, heads: int, recipe: Recipe) -> list[tuple[int, ...]]:
-    width, d_head = recipe.width, recipe.head_width
-    return [(3, width), (bits + 1, width), *[(heads, width, d_head)] * 3, (heads, d_head, width), (width, 2), (2,)]
+def weight_shapes(bits: int, heads: int, width: int, d_head: int) -> dict[str, tuple[int, ...]]:
+    """One run's shape for each field of `Weights`, in their order."""
+    return {
+        "W_E": (3, width),
+        "W_pos": (bits + 1, width),
+        "W_Q": (heads, width, d_head),
+        "W_K": (heads, width, d_head),
+        "W_V": (heads, width, d_head),
+        "W_O": (heads, d_head, width),
+        "W_U": (width, 2),
+        "b_U": (2,),
+    }
 
 
 def initial_weights(bits: int, heads: int, recipe: Recipe, seeds: Sequence[int]) -> Weights:
-    shapes = weight_shapes(bits, heads, recipe)
+    """Normal weights and zero biases. Each run draws from its own seed's generator."""
+    shapes = weight_shapes(bits, heads, recipe.width, recipe.head_width).values()
     sizes = [math.prod(shape) for shape in shapes]
-    draws = torch.from_numpy(np.stack([np.random.default_rng(seed).standard_normal(sum(sizes)) for seed in seeds]))
-    parts = (recipe.init_scale * draws).split(sizes, dim=1)
+    draws = np.stack([np.random.default_rng(seed).standard_normal(sum(sizes)) for seed in seeds])
+    parts = (recipe.init_scale * torch.from_numpy(draws)).split(sizes, dim=1)
     weights = Weights(*(part.reshape(-1, *shape).contiguous() for part, shape in zip(parts, shapes, strict=True)))
     weights.b_U.zero_()
     return weights
@@ -43,33 +54,46 @@ def descend(
 ) -> tuple[Weights, Float[Tensor, " run"], Int[Tensor, " run"]]:
     """Train each run until it finishes. Returns its weights then, its least margin, and the steps that it took."""
     device = start.W_E.device
-    blocks = presence(torch.from_numpy(cube(start.W_pos.shape[1] - 1)).to(device)).split(INPUT_BLOCK)
+    bits = start.W_pos.shape[1] - 1
+    inputs = torch.from_numpy(cube(bits)).to(device)
+    blocks = presence(inputs).split(INPUT_BLOCK)
+    most_steps = int(step_limits.max())
+
     final = Weights(*(weight.clone() for weight in start))
     margins = torch.zeros(len(tables), dtype=torch.float64, device=device)
     steps = torch.zeros_like(step_limits)
+
     stack = _Stack(_with_even_widths(start), tables, step_limits, recipe)
-    with _threads(2), torch.enable_grad(), progress_bar("training steps", int(step_limits.max())) as bar:
-        for step in range(int(step_limits.max()) + 1):
-            least = stack.backward(blocks)
-            finished = stack.running & ((least >= recipe.margin) | (stack.step_limits <= step))
+    with _threads(2), torch.enable_grad(), progress_bar("training steps", most_steps) as bar:
+        for step in range(most_steps + 1):
+            least_margins, gradients = stack.margins_and_gradients(blocks)
+            finished = stack.running & ((least_margins >= recipe.margin) | (stack.step_limits <= step))
             if finished.any():
                 runs = stack.runs[finished]
-                margins[runs], steps[runs] = least[finished], step
+                margins[runs] = least_margins[finished]
+                steps[runs] = step
                 for kept, weight in zip(final, stack.weights, strict=True):
-                    kept[runs] = weight.detach()[finished][tuple(map(slice, kept.shape))]
+                    without_padding = tuple(slice(size) for size in kept.shape)
+                    kept[runs] = weight.detach()[finished][without_padding]
                 stack.running &= ~finished
                 if not stack.running.any():
                     break
-            stack.step()
+            stack.step(gradients)
             bar.update()
     return final, margins, steps
 
 
 def _with_even_widths(weights: Weights) -> Weights:
     """MKL rounds by a matrix's alignment, which an odd size varies from run to run. The added zeros get no gradient."""
-    width, d_head = (size % 2 for size in weights.W_Q.shape[2:])
-    padding = [*[(0, width)] * 2, *[(0, d_head, 0, width)] * 3, (0, width, 0, d_head), (0, 0, 0, width), (0, 0)]
-    return Weights(*map(torch.nn.functional.pad, weights, padding))
+    runs, heads, width, d_head = weights.W_Q.shape
+    bits = weights.W_pos.shape[1] - 1
+    even_shapes = weight_shapes(bits, heads, width + width % 2, d_head + d_head % 2)
+    padded = {}
+    for name, weight in weights._asdict().items():
+        own_part = tuple(slice(size) for size in weight.shape)
+        padded[name] = weight.new_zeros(runs, *even_shapes[name])
+        padded[name][own_part] = weight
+    return Weights(**padded)
 
 
 class _Stack:
@@ -78,34 +102,55 @@ class _Stack:
     def __init__(
         self, start: Weights, tables: Bool[Tensor, "run input"], step_limits: Int[Tensor, " run"], recipe: Recipe
     ) -> None:
-        self.recipe, self.weights, self.step_limits = recipe, start, step_limits
+        self.recipe = recipe
+        self.weights = start
+        self.step_limits = step_limits
         self.signs = 2 * tables.to(torch.int8) - 1
+        # Which of the caller's runs each row holds.
         self.runs = torch.arange(len(tables), device=tables.device)
         self.running = torch.ones_like(self.runs, dtype=torch.bool)
-        self.moments = [[torch.zeros_like(weight) for weight in start] for _ in range(2)]
-        self.counts = [torch.zeros((), device=tables.device) for _ in start]
+        self.first_moments = [torch.zeros_like(weight) for weight in start]
+        self.second_moments = [torch.zeros_like(weight) for weight in start]
+        self.step_counts = [torch.zeros((), device=tables.device) for _ in start]
         self._drop_finished()
 
     def _drop_finished(self) -> None:
         kept = self.running.nonzero()[:, 0]
-        rows = torch.cat([kept, kept[:1].repeat(-len(kept) % RUN_MULTIPLE)])
+        padding = kept[:1].repeat(-len(kept) % RUN_MULTIPLE)
+        rows = torch.cat([kept, padding])
         self.weights = Weights(*(weight.detach()[rows].requires_grad_() for weight in self.weights))
-        self.moments = [[moment[rows] for moment in moments] for moments in self.moments]
-        self.runs, self.signs, self.step_limits = self.runs[rows], self.signs[rows], self.step_limits[rows]
+        self.first_moments = [moment[rows] for moment in self.first_moments]
+        self.second_moments = [moment[rows] for moment in self.second_moments]
+        self.runs = self.runs[rows]
+        self.signs = self.signs[rows]
+        self.step_limits = self.step_limits[rows]
         self.running = torch.arange(len(rows), device=rows.device) < len(kept)
 
-    def backward(self, blocks: Sequence[Float[Tensor, "input token"]]) -> Float[Tensor, " run"]:
-        """Leave each run's gradient on its weights, and return its least margin."""
+    def margins_and_gradients(
+        self, blocks: Sequence[Float[Tensor, "input token"]]
+    ) -> tuple[Float[Tensor, " run"], list[Tensor]]:
+        """Each run's least margin, and the loss's gradient for each of the weights.
+
+        The chain rule is taken in two steps, so that only one block of inputs is in memory at a time: the blocks add up
+        their gradients for the terms, and the sum then goes back to the weights.
+        """
         from_weights = token_terms(self.weights)
-        terms, least = Terms(*(term.detach().requires_grad_() for term in from_weights)), list[Tensor]()
+        terms = Terms(*(term.detach().requires_grad_() for term in from_weights))
+        input_count = self.signs.shape[1]
+        sign_blocks = self.signs.split(INPUT_BLOCK, dim=1)
+        least_by_block = []
         with _threads(1):
-            for present, signs in zip(blocks, self.signs.split(INPUT_BLOCK, dim=1), strict=True):
-                margins = signs * (head_outputs(terms.log_s, terms.v, present).sum(1) + terms.c[:, None])
-                loss = -torch.nn.functional.logsigmoid(margins).sum() / self.signs.shape[1]
-                (loss if least or not self.recipe.penalty else loss + self._penalty(terms)).backward()
-                least.append(margins.detach().amin(1))
-        torch.autograd.backward(from_weights, [term.grad for term in terms])
-        return torch.stack(least).amin(0)
+            for block, (present, signs) in enumerate(zip(blocks, sign_blocks, strict=True)):
+                scores = head_outputs(terms.log_s, terms.v, present).sum(1) + terms.c[:, None]
+                margins = signs * scores
+                loss = -torch.nn.functional.logsigmoid(margins).sum() / input_count
+                if block == 0 and self.recipe.penalty:
+                    loss = loss + self._penalty(terms)
+                loss.backward()
+                least_by_block.append(margins.detach().amin(1))
+        gradients = torch.autograd.grad(from_weights, self.weights, [term.grad for term in terms])
+        # Fused Adam reads a gradient in the order of its memory.
+        return torch.stack(least_by_block).amin(0), [gradient.contiguous() for gradient in gradients]
 
     def _penalty(self, terms: Terms) -> Float[Tensor, ""]:
         centred = terms.log_s - terms.log_s.mean(-1, keepdim=True)
@@ -113,18 +158,17 @@ class _Stack:
         return excess.square().sum() * (self.recipe.penalty / excess[0].numel())
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, gradients: list[Tensor]) -> None:
+        """One step of Adam. The stack shrinks once enough of its runs have finished."""
         recipe = self.recipe
-        gradients = cast(list[Tensor], [weight.grad for weight in self.weights])
-        split = len(_ATTENTION_WEIGHTS)
-        for group, rate in ((slice(split), recipe.attention_rate), (slice(split, None), recipe.rate)):
+        for group, rate in ((_ATTENTION_WEIGHTS, recipe.attention_rate), (_OTHER_WEIGHTS, recipe.rate)):
             adam(
                 list(self.weights[group]),
                 gradients[group],
-                exp_avgs=self.moments[0][group],
-                exp_avg_sqs=self.moments[1][group],
+                exp_avgs=self.first_moments[group],
+                exp_avg_sqs=self.second_moments[group],
                 max_exp_avg_sqs=[],
-                state_steps=self.counts[group],
+                state_steps=self.step_counts[group],
                 fused=True,
                 amsgrad=False,
                 beta1=recipe.beta1,
@@ -134,9 +178,8 @@ class _Stack:
                 eps=1e-8,
                 maximize=False,
             )
-        for gradient in gradients:
-            gradient.zero_()
-        if len(self.running) - int(self.running.sum()) >= RUN_MULTIPLE:
+        idle_rows = len(self.running) - int(self.running.sum())
+        if idle_rows >= RUN_MULTIPLE:
             self._drop_finished()
 
 
