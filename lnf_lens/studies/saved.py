@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.training.runs import RUNS_FILE, Runs
@@ -24,7 +23,7 @@ _MAIN_FILES = {
     "probe": STUDY_FILE,
     "tense": STUDY_FILE,
 }
-_LOADERS: dict[str, Callable[[Path], Any]] = {
+_LOADERS: dict[str, Callable[[Path], Effects | Runs | Atlas | Study]] = {
     "effects": Effects.load,
     "runs": Runs.load,
     "atlas": Atlas.load,
@@ -32,8 +31,16 @@ _LOADERS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def load(path: str | Path) -> Any:
-    """The `Effects`, `Runs`, `Atlas`, `Study` or `Certificate` in a results folder or in one saved file."""
+def load(path: str | Path) -> Effects | Runs | Atlas | Study | Certificate:
+    """The `Effects`, `Runs`, `Atlas`, `Study` or `Certificate` in a results folder or in one saved file.
+
+    >>> import tempfile
+    >>> import lnf_lens as ll
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = ll.atlas(2, job=ll.Job(f"{folder}/atlas"))
+    ...     load(f"{folder}/atlas").bits
+    2
+    """
     path = expanded(path)
     if path.is_dir():
         kind = read_record(current(path / RECORD).parent)["kind"]

@@ -24,42 +24,83 @@ _TEMPLATE = "plotly_white"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
+    """What a whole experiment found: a section for each question, and the `tables` behind them by name.
+
+    Printing it gives the findings, and `save_report` writes them with their figures.
+
+    >>> import lnf_lens as ll
+    >>> study = ll.atlas(2).report()
+    >>> print(study)
+    Head complexity on 2 bits
+    <BLANKLINE>
+    How many heads does each function need?
+      5 of 5 classes on 2 bits are closed: their bounds meet.
+    >>> list(study.tables)
+    ['atlas', 'open']
+    """
+
     title: str
     sections: list[Section]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
     def join(cls, title: str, parts: Iterable["Study"]) -> "Study":
+        """One study with the sections and tables of all the parts.
+
+        >>> import lnf_lens as ll
+        >>> study = ll.atlas(2).report()
+        >>> len(Study.join("Twice", [study, study]).sections)
+        2
+        """
         parts = list(parts)
         tables = {name: table for part in parts for name, table in part.tables.items()}
         return cls(title, [section for part in parts for section in part.sections], tables)
 
     @property
     def figures(self) -> list[Figure]:
+        """Every section's plotly figures, in order."""
         evidence = (item for section in self.sections for item in section.evidence)
         return [item for item in evidence if not isinstance(item, str | pd.DataFrame)]
 
     def to_frame(self) -> pd.DataFrame:
+        """A row a finding, beside the question that it answers.
+
+        >>> import lnf_lens as ll
+        >>> study = ll.atlas(2).report()
+        >>> study.to_frame()["question"].tolist()
+        ['How many heads does each function need?']
+        """
         rows = [(section.title, finding) for section in self.sections for finding in section.findings]
         return pd.DataFrame(rows, columns=["question", "finding"])
 
     def __repr__(self) -> str:
-        answered = (section for section in self.sections if section.findings)
-        return "\n\n".join([self.title, *("\n  ".join([section.title, *section.findings]) for section in answered)])
+        paragraphs = [self.title]
+        for section in self._answered():
+            paragraphs.append("\n  ".join([section.title, *section.findings]))
+        return "\n\n".join(paragraphs)
 
     def _repr_html_(self) -> str:
-        parts = (
-            f"<p><b>{escape(section.title)}</b></p>" + "".join(f"<p>{escape(text)}</p>" for text in section.findings)
-            for section in self.sections
-            if section.findings
-        )
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        paragraphs = []
+        for section in self._answered():
+            paragraphs.append(f"<p><b>{escape(section.title)}</b></p>")
+            paragraphs += [f"<p>{escape(finding)}</p>" for finding in section.findings]
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(paragraphs)}</div>'
+
+    def _answered(self) -> list[Section]:
+        return [section for section in self.sections if section.findings]
 
     def _page(self) -> bytes:
         return render(self.title, self.sections).encode()
 
     def save_report(self, path: str | Path) -> None:
-        """One HTML file that opens offline."""
+        """Write the study as one HTML file that opens offline.
+
+        >>> import tempfile
+        >>> import lnf_lens as ll
+        >>> study = ll.atlas(2).report()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     study.save_report(f"{folder}/report.html")
+        """
         write_atomically(path, self._page())
 
     def publish(self, job: Job) -> None:
@@ -70,26 +111,38 @@ class Study:
         job.write(STUDY_FILE, self._encode)
 
     def _encode(self) -> bytes:
-        sections = [[s.title, s.findings, list(map(_encode_item, s.evidence))] for s in self.sections]
+        sections = []
+        for section in self.sections:
+            evidence = [_encode_item(item) for item in section.evidence]
+            sections.append([section.title, section.findings, evidence])
         tables = {name: _encode_item(table) for name, table in self.tables.items()}
         return encode_arrays("study", {}, {"title": self.title, "sections": sections, "tables": tables})
 
     @classmethod
     def load(cls, path: str | Path) -> "Study":
-        saved = load_arrays(path, "study")[1]
-        sections = [Section(title, found, list(map(_decode_item, shown))) for title, found, shown in saved["sections"]]
-        return cls(saved["title"], sections, {name: _decode_item(table) for name, table in saved["tables"].items()})
+        """The study in a job folder's study.safetensors. `lnf_lens.load` takes the folder itself."""
+        _, saved = load_arrays(path, "study")
+        sections = []
+        for title, findings, evidence in saved["sections"]:
+            sections.append(Section(title, findings, [_decode_item(item) for item in evidence]))
+        tables = {name: _decode_item(table) for name, table in saved["tables"].items()}
+        return cls(saved["title"], sections, tables)
 
 
 def _encode_item(item: Figure | pd.DataFrame | str) -> dict[str, Any]:
     if isinstance(item, pd.DataFrame):
         return {"table": item.to_dict("list")}
-    return {"note": item} if isinstance(item, str) else {"figure": _figure_text(item)}
+    if isinstance(item, str):
+        return {"note": item}
+    return {"figure": _figure_text(item)}
 
 
-def _decode_item(item: dict[str, Any]) -> Any:
-    ((kind, content),) = item.items()
-    return {"table": pd.DataFrame, "note": str, "figure": _figure_from}[kind](content)
+def _decode_item(item: dict[str, Any]) -> Figure | pd.DataFrame | str:
+    if "table" in item:
+        return pd.DataFrame(item["table"])
+    if "note" in item:
+        return item["note"]
+    return _figure_from(item["figure"])
 
 
 def _figure_text(figure: Figure) -> str:

@@ -19,20 +19,19 @@ _METHOD = (
 
 
 def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> Study:
+    """The probe's second experiment, on each recipe's runs with the fewest heads and with heads to spare."""
     frames = []
     for recipe in minimal:
         for runs in (minimal[recipe], spare[recipe]):
             for seed in runs.solved_seeds:
-                flipped = Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean")
+                lnf = runs.lnf(seed)
+                flipped = Redundancy(lnf, runs.functions[0]).flipped("mean")
                 kinds = ["needed" if head.any() else "redundant" for head in flipped.T]
-                frames.append(
-                    head_patterns(runs.lnf(seed)).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds)
-                )
+                frames.append(head_patterns(lnf).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds))
         starts = spare[recipe].untrained()
         for seed in starts.seeds:
-            frames.append(
-                head_patterns(starts.lnf(seed)).assign(recipe=recipe, heads=starts.heads, seed=seed, kind="untrained")
-            )
+            patterns = head_patterns(starts.lnf(seed))
+            frames.append(patterns.assign(recipe=recipe, heads=starts.heads, seed=seed, kind="untrained"))
     heads = pd.concat(frames, ignore_index=True)
     rates = _rates(heads)
     overall = rates.query("c_sign == 'any'")

@@ -1,5 +1,7 @@
 """At the minimum head count: do different seeds find the same solution?"""
 
+from collections import defaultdict
+
 import numpy as np
 import pandas as pd
 import torch
@@ -30,29 +32,31 @@ _METHOD = (
 
 
 def solution_types(by_recipe: dict[str, Runs]) -> Study:
-    findings, evidence, tables = [], [], []
+    """The probe's first experiment. Its control is the same seeds before training."""
+    findings, evidence = [], []
+    parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
     for recipe, runs in by_recipe.items():
         seeds = runs.solved_seeds[:_MOST_RUNS]
         if len(seeds) < 2:
             findings.append(f"The {recipe} recipe solved {len(seeds)} seed(s), too few to compare.")
             continue
         starts = runs.untrained()
-        trained, untrained = (Comparison(runs.functions[0], [each.lnf(s) for s in seeds]) for each in (runs, starts))
+        trained = Comparison(runs.functions[0], [runs.lnf(seed) for seed in seeds])
+        untrained = Comparison(runs.functions[0], [starts.lnf(seed) for seed in seeds])
         heads, coefficients = _aligned(trained, seeds)
         types = _types(trained, seeds, heads)
         findings.append(_finding(recipe, trained, untrained))
-        tables.append([table.assign(recipe=recipe) for table in (types, heads, coefficients)])
+        parts["solution_types"].append(types.assign(recipe=recipe))
+        parts["aligned_heads"].append(heads.assign(recipe=recipe))
+        parts["aligned_coefficients"].append(coefficients.assign(recipe=recipe))
         evidence += [
             f"The {recipe} recipe:",
             types.head(8),
             _coefficient_map(coefficients),
             _contribution_map(trained, seeds),
         ]
-    names = ("solution_types", "aligned_heads", "aligned_coefficients")
-    joined = {name: pd.concat(parts) for name, parts in zip(names, zip(*tables, strict=True), strict=False)}
-    return Study(
-        "", [Section("At the minimum head count, do solutions recur?", findings, [_METHOD, *evidence])], joined
-    )
+    section = Section("At the minimum head count, do solutions recur?", findings, [_METHOD, *evidence])
+    return Study("", [section], {name: pd.concat(frames) for name, frames in parts.items()})
 
 
 def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
@@ -62,22 +66,22 @@ def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
     # Neighbours share their distance, so runs are compared within separate blocks, which are independent.
     blocks = np.arange(count) % max(_LEAST_BLOCKS, count // _BLOCK_RUNS)
     near = trained.nearest(blocks)
-    closer = estimate(untrained.nearest(blocks) - near, blocks)
-    verdict = "Solutions recur more than chance" if closer[1] > 0 else "Solutions do not recur clearly more than chance"
+    closer, low, high = estimate(untrained.nearest(blocks) - near, blocks)
+    verdict = "Solutions recur more than chance" if low > 0 else "Solutions do not recur clearly more than chance"
     partial = "" if trained.all_symmetries else f" Only {len(trained.symmetries):,} of f's symmetries were tried."
     return (
         f"{verdict} under the {recipe} recipe: {count} solved runs fall into {trained.types.max() + 1} type(s), the "
         f"commonest with {np.mean(trained.types == 0):.0%} of them, where the same seeds untrained make "
         f"{untrained.types.max() + 1}. Among {count // (blocks.max() + 1)} runs, a run's nearest neighbour is at "
-        f"{near.mean():.2f}, which is {with_interval(*closer)} closer than before training.{partial}"
+        f"{near.mean():.2f}, which is {with_interval(closer, low, high)} closer than before training.{partial}"
     )
 
 
 def _aligned(comparison: Comparison, seeds: list[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each run in the head order and symmetry of its type's representative: a row a head, and a row a coefficient."""
     heads, coefficients = [], []
-    for model in np.argsort(comparison.types, kind="stable"):
-        kind = comparison.types[model]
+    for model in np.argsort(comparison.types, kind="stable").tolist():
+        kind = int(comparison.types[model])
         lnf = without_constants(comparison.aligned(model, comparison.representative(kind)))
         A, C = slopes(lnf, "A")[0], slopes(lnf, "C")[0]
         labels = {"seed": seeds[model], "type": kind}
@@ -94,13 +98,15 @@ def _aligned(comparison: Comparison, seeds: list[int]) -> tuple[pd.DataFrame, pd
 
 
 def _signs(values: torch.Tensor) -> str:
-    return f"({''.join('−0+'[int(sign) + 1] for sign in values.sign())})"
+    symbols = {-1: "−", 0: "0", 1: "+"}
+    text = "".join(symbols[int(sign)] for sign in values.sign())
+    return f"({text})"
 
 
 def _types(comparison: Comparison, seeds: list[int], heads: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for kind, members in heads.groupby("type"):
-        seed = seeds[comparison.representative(kind)]
+        seed = seeds[comparison.representative(int(kind))]
         own = members[members["seed"] == seed].set_index("head")
         row = {"type": kind, "runs": members["seed"].nunique(), "representative_seed": seed}
         for column in ("c_sign", "invariant_a_signs"):
@@ -121,7 +127,8 @@ def contribution_frame(lnf: LNF) -> pd.DataFrame:
     """A row for each input and head, with the head's contribution less its mean."""
     centred = lnf.score_drops("mean").numpy()
     inputs, heads = np.indices(centred.shape).reshape(2, -1)
-    return pd.DataFrame({"input": [input_label(i, lnf.bits) for i in inputs], "head": heads, "value": centred.ravel()})
+    labels = [input_label(index, lnf.bits) for index in inputs.tolist()]
+    return pd.DataFrame({"input": labels, "head": heads, "value": centred.ravel()})
 
 
 def _contribution_map(comparison: Comparison, seeds: list[int]) -> figures.Figure:

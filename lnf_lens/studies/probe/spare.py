@@ -1,5 +1,8 @@
 """With more heads than needed: predictions from the coefficients, tested by hooks, and the exact answers."""
 
+from collections import defaultdict
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import torch
@@ -27,20 +30,24 @@ _LONGER = 10
 
 def predictions_and_ablations(runs: Runs) -> pd.DataFrame:
     """A row for each head of each solved seed: its predictors, and the share of inputs that hooks show it to flip."""
-    function, frames = runs.functions[0], []
-    prompts, present = Prompts.from_function(function), presence(torch.from_numpy(function.inputs))
+    function = runs.functions[0]
+    prompts = Prompts.from_function(function)
+    present = presence(torch.from_numpy(function.inputs))
+    frames = []
     for seed in runs.solved_seeds:
         model = runs.model(seed)
-        lnf, effects = LNF.from_model(model), sweep_heads(model, prompts, list(_PROBES), "accuracy")
-        frames.append(
-            predict_usefulness(lnf).assign(
-                seed=seed,
-                ov_norm=lnf.OV.norm(dim=(1, 2)).numpy(),
-                attention_focus=-torch.special.entr(attention(lnf.log_s, present)).sum(2).mean(1).numpy(),
-                random=np.random.default_rng(seed).random(lnf.heads),
-                **{f"{mode}_flipped": effects.select(mode=mode).drop.mean(0) for mode in _PROBES},
-            )
+        lnf = LNF.from_model(model)
+        attention_entropy = torch.special.entr(attention(lnf.log_s, present)).sum(2)
+        heads = predict_usefulness(lnf).assign(
+            seed=seed,
+            ov_norm=lnf.OV.norm(dim=(1, 2)).numpy(),
+            attention_focus=-attention_entropy.mean(1).numpy(),
+            random=np.random.default_rng(seed).random(lnf.heads),
         )
+        effects = sweep_heads(model, prompts, list(_PROBES), "accuracy")
+        for mode in _PROBES:
+            heads[f"{mode}_flipped"] = effects.select(mode=mode).drop.mean(0)
+        frames.append(heads)
     return pd.concat(frames, ignore_index=True)
 
 
@@ -54,15 +61,12 @@ def score_predictors(heads: pd.DataFrame) -> pd.DataFrame:
         flipped = heads[f"{mode}_flipped"]
         needed = (flipped > 0).to_numpy()
         for name in PREDICTORS:
-            scores = [np.nan] * 4
+            row = {"ablation": mode, "predictor": name, "needed": needed.mean()}
             if needed.any() and not needed.all():
-                auroc = roc_auc_score(needed, heads[name])
-                scores = [
-                    auroc,
-                    *_auroc_interval(heads[name], needed, heads["seed"], auroc),
-                    spearmanr(heads[name], flipped)[0],
-                ]
-            rows.append((mode, name, needed.mean(), *scores))
+                row["auroc"] = roc_auc_score(needed, heads[name])
+                row["low"], row["high"] = _auroc_interval(heads[name], needed, heads["seed"], row["auroc"])
+                row["spearman"] = spearmanr(heads[name], flipped).statistic
+            rows.append(row)
     return pd.DataFrame(rows, columns=["ablation", "predictor", "needed", "auroc", "low", "high", "spearman"])
 
 
@@ -71,59 +75,84 @@ def _auroc_interval(scores: pd.Series, needed: np.ndarray, seeds: pd.Series, aur
     outranked = (scores.rank() - scores.groupby(needed).rank()).to_numpy()
     placement = np.where(needed, outranked / (~needed).sum(), 1 - outranked / needed.sum())
     influence = (placement - auroc) / np.where(needed, needed.mean(), 1 - needed.mean())
-    return (auroc + np.concatenate(Sample(seeds).interval(influence[:, None])[1:])).clip(0, 1)
+    _, low, high = Sample(seeds).interval(influence[:, None])
+    return (auroc + np.concatenate([low, high])).clip(0, 1)
 
 
-def _exact(runs: Runs) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """A row a run, a row a head, and a row a flipped input."""
+class _Exact(NamedTuple):
+    """The exact answers, as a row a run, a row a head, and a row a flipped input."""
+
+    smallest_sets: pd.DataFrame
+    shapley: pd.DataFrame
+    flips: pd.DataFrame
+
+
+def _exact(runs: Runs) -> _Exact:
     per_run, per_head, flips = [], [], []
     for seed in runs.solved_seeds:
         analysis = Redundancy(runs.lnf(seed), runs.functions[0])
-        row: dict[str, object] = {"seed": seed, "spare_alone": int((~analysis.flipped("mean").any(0)).sum())}
+        is_needed = analysis.flipped("mean").any(0)
+        row: dict[str, object] = {"seed": seed, "spare_alone": int((~is_needed).sum())}
         for refit in REFITS:
             sets = analysis.smallest_sets(refit)
-            row |= {f"fewest_{refit}": len(sets[0]), f"sets_{refit}": " ".join(map(str, map(list, sets)))}
+            row[f"fewest_{refit}"] = len(sets[0])
+            row[f"sets_{refit}"] = " ".join(str(list(heads)) for heads in sets)
         per_run.append(row)
         per_head.append(analysis.to_frame().assign(seed=seed))
         flips += [analysis.flips(mode).assign(seed=seed, ablation=mode) for mode in _PROBES]
-    sets = pd.DataFrame(per_run)
-    return sets.assign(spare_together=runs.heads - sets["fewest_mean"]), pd.concat(per_head), pd.concat(flips)
+    smallest_sets = pd.DataFrame(per_run)
+    smallest_sets["spare_together"] = runs.heads - smallest_sets["fewest_mean"]
+    return _Exact(smallest_sets, pd.concat(per_head), pd.concat(flips))
 
 
 def spare_heads(by_recipe: dict[str, Runs], job: Job) -> Study:
-    predicted, exact, plots, tables = [], [], [], []
+    """The probe's third experiment. At least one recipe must have solved a seed."""
+    prediction_findings, exact_findings, plots = [], [], []
+    parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
     for recipe, runs in by_recipe.items():
         if not runs.solved_seeds:
-            predicted.append(f"The {recipe} recipe solved no seed with {runs.heads} heads.")
+            prediction_findings.append(f"The {recipe} recipe solved no seed with {runs.heads} heads.")
             continue
         heads = predictions_and_ablations(runs)
         scores = score_predictors(heads)
-        predicted += [_prediction_finding(recipe, runs.heads, mode, scores) for mode in _PROBES]
-        shown = heads.assign(log_usefulness=np.log10(heads["usefulness"].clip(1e-6)))
-        labels = (f"predicted usefulness, log₁₀ ({recipe} recipe)", "share of inputs flipped by mean ablation")
-        plots.append(figures.scatter(shown, "log_usefulness", "mean_flipped", *labels))
-        if scores["auroc"].notna().any():
-            plots.append(figures.bars(scores, "predictor", "auroc", f"AUROC ({recipe} recipe)", "ablation"))
+        prediction_findings += [_prediction_finding(recipe, runs.heads, mode, scores) for mode in _PROBES]
+        plots += _prediction_plots(recipe, heads, scores)
+        parts["predictions"].append(heads.assign(recipe=recipe))
+        parts["predictor_scores"].append(scores.assign(recipe=recipe))
+
         stages = {"finished": runs, f"{_LONGER}× the steps": runs.prolonged(_LONGER, job)}
-        found = {stage: _exact(each) for stage, each in stages.items() if each.solved_seeds}
-        exact += [_exact_finding(recipe, stage, runs.heads, frames[0]) for stage, frames in found.items()]
-        staged = [pd.concat([frames[k].assign(stage=stage) for stage, frames in found.items()]) for k in range(3)]
-        tables.append([table.assign(recipe=recipe) for table in (heads, scores, *staged)])
-    names = ("predictions", "predictor_scores", "smallest_sets", "shapley", "flips")
-    joined = {name: pd.concat(parts) for name, parts in zip(names, zip(*tables, strict=True), strict=True)}
-    means = (
-        joined["smallest_sets"].drop(columns="seed").groupby(["recipe", "stage"], sort=False).mean(numeric_only=True)
-    )
+        for stage, staged_runs in stages.items():
+            if not staged_runs.solved_seeds:
+                continue
+            exact = _exact(staged_runs)
+            exact_findings.append(_exact_finding(recipe, stage, runs.heads, exact.smallest_sets))
+            for name, table in exact._asdict().items():
+                parts[name].append(table.assign(stage=stage, recipe=recipe))
+
+    tables = {name: pd.concat(frames) for name, frames in parts.items()}
+    by_stage = tables["smallest_sets"].drop(columns="seed").groupby(["recipe", "stage"], sort=False)
+    means = by_stage.mean(numeric_only=True).reset_index()
+    prediction_evidence = [*plots, tables["predictor_scores"]]
     sections = [
-        Section("Do the coefficients predict which heads are needed?", predicted, [*plots, joined["predictor_scores"]]),
-        Section("How many heads can go?", exact, ["Means over runs:", means.reset_index()]),
+        Section("Do the coefficients predict which heads are needed?", prediction_findings, prediction_evidence),
+        Section("How many heads can go?", exact_findings, ["Means over runs:", means]),
     ]
-    return Study("", sections, joined)
+    return Study("", sections, tables)
+
+
+def _prediction_plots(recipe: str, heads: pd.DataFrame, scores: pd.DataFrame) -> list[figures.Figure]:
+    shown = heads.assign(log_usefulness=np.log10(heads["usefulness"].clip(1e-6)))
+    labels = (f"predicted usefulness, log₁₀ ({recipe} recipe)", "share of inputs flipped by mean ablation")
+    plots = [figures.scatter(shown, "log_usefulness", "mean_flipped", *labels)]
+    if scores["auroc"].notna().any():
+        plots.append(figures.bars(scores, "predictor", "auroc", f"AUROC ({recipe} recipe)", "ablation"))
+    return plots
 
 
 def _prediction_finding(recipe: str, heads: int, mode: str, scores: pd.DataFrame) -> str:
     own = scores[scores["ablation"] == mode].set_index("predictor")
-    probe, others = own.loc[_PROBES[mode]], own.drop(list(_PROBES.values()))["auroc"]
+    probe = own.loc[_PROBES[mode]]
+    others = own.drop(list(_PROBES.values()))["auroc"]
     opening = (
         f"With {heads} heads and the {recipe} recipe, {mode} ablation breaks the table for {probe.needed:.0%} of heads"
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import pandas as pd
 
@@ -33,19 +32,30 @@ def probe_study(
     seeds: int | Iterable[int] = 64,
     recipes: Sequence[str] = ("default", "published"),
     job: Job | None = None,
-    **training: Any,
+    **training: int | float | None,
 ) -> Study:
-    """Do solutions at H* heads recur, what patterns do the coefficients show, and do they predict the spare heads?
+    """A study of what training finds for one Boolean function, over many seeds.
 
+    Do solutions at H* heads recur, what patterns do the coefficients show, and do they predict the spare heads?
     `min_heads` is H*, by default `head_complexity`'s upper bound. `training` changes every recipe, as in `train`.
+
+    >>> study = probe_study("x1 & x2", extra_heads=1, seeds=4, recipes=["default"])
+    >>> study.tables["solve_rates"]["solved"].tolist()
+    [1.0, 1.0]
     """
-    function, job, seeds = BooleanFunction.parse(function), job or Job(), check_seeds(seeds)
+    function = BooleanFunction.parse(function)
+    job = job or Job()
+    seeds = check_seeds(seeds)
     check_range("the count of bits for the probe", function.bits, 1, limits.PROBE_BITS)
-    chosen = {name: choose_recipe(name, **training) for name in ([recipes] if isinstance(recipes, str) else recipes)}
-    basis, fewest = "as given", 1
+    recipe_names = [recipes] if isinstance(recipes, str) else recipes
+    chosen = {name: choose_recipe(name, **training) for name in recipe_names}
+    basis = "as given"
+    fewest = 1
     if min_heads is None:
         bounds = head_complexity(function, _BUDGET)
-        min_heads, basis, fewest = bounds.upper, f"proved: {bounds.certificate!r}", bounds.lower
+        min_heads = bounds.upper
+        basis = f"proved: {bounds.certificate!r}"
+        fewest = bounds.lower
         if not min_heads:
             raise LensError(f"{function.name} is constant, so it needs no head to probe")
     check_range("extra_heads", extra_heads, 1, limits.SUBSET_HEADS - 1)
@@ -54,12 +64,14 @@ def probe_study(
     settings = {"function": function.name, "data": digest(function.table), "heads": [min_heads, most], "seeds": seeds}
     with job.running("probe", lambda: settings | {"recipes": {name: asdict(r) for name, r in chosen.items()}}):
         # Below a proved bound, every seed would spend all of its steps failing.
+        head_counts = range(max(fewest, min_heads - 1), most + 1)
         runs = {
             heads: {name: train(function, heads, seeds, recipe=recipe, job=job) for name, recipe in chosen.items()}
-            for heads in range(max(fewest, min_heads - 1), most + 1)
+            for heads in head_counts
         }
-        if not any(each.solved_seeds for each in runs[most].values()):
-            next(iter(runs[most].values())).require_solved()
+        largest = list(runs[most].values())
+        if not any(each.solved_seeds for each in largest):
+            largest[0].require_solved()
         parts = [
             _solve_rates(runs, min_heads, basis),
             solution_types(runs[min_heads]),
@@ -75,14 +87,13 @@ def probe_study(
 
 
 def _solve_rates(runs: dict[int, dict[str, Runs]], min_heads: int, basis: str) -> Study:
-    rates = pd.DataFrame(
-        [
-            (name, heads, *proportion(len(each.solved_seeds) / len(each.seeds), len(each.seeds)))
-            for heads, by_recipe in runs.items()
-            for name, each in by_recipe.items()
-        ],
-        columns=["recipe", "heads", "solved", "low", "high"],
-    )
+    rows = []
+    for heads, by_recipe in runs.items():
+        for name, each in by_recipe.items():
+            share = len(each.solved_seeds) / len(each.seeds)
+            solved, low, high = proportion(share, len(each.seeds))
+            rows.append({"recipe": name, "heads": heads, "solved": solved, "low": low, "high": high})
+    rates = pd.DataFrame(rows)
     findings = [
         f"With {min_heads} head(s) ({basis}), the {row.recipe} recipe solves "
         f"{with_interval(row.solved, row.low, row.high, '.0%')} of seeds."
