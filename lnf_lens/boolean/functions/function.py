@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Int8
@@ -18,6 +18,7 @@ from lnf_lens.errors import LensError, check_range
 if TYPE_CHECKING:
     import pandas as pd
 
+Table: TypeAlias = Sequence[int | float | np.bool_ | np.number] | np.ndarray
 _FAMILY = re.compile(r"([a-z][a-z_\- ]*)((?:\s*[:,]\s*[0-9]{1,18})+)")
 _FILE = re.compile(r".*\.(csv|tsv|txt|json|jsonl|ndjson|xlsx|xls|ods)", re.IGNORECASE)
 
@@ -31,7 +32,7 @@ class BooleanFunction:
     BooleanFunction('xor', bits=2)
     """
 
-    def __init__(self, table: Sequence[int] | np.ndarray, name: str | None = None) -> None:
+    def __init__(self, table: Table, name: str | None = None) -> None:
         values = np.asarray(table)
         if values.ndim != 1 or not np.isin(values, (0, 1)).all():
             raise LensError("a truth table is a flat sequence of 0s and 1s")
@@ -189,4 +190,4 @@ def _outputs_on_one_bit(function: Callable[..., Any]) -> set[int]:
         return set()
 
 
-FunctionLike = BooleanFunction | str | Path | Sequence[int] | np.ndarray | Callable[..., Any]
+FunctionLike = BooleanFunction | str | Path | Table | Callable[..., Any]
