@@ -13,20 +13,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import pandas as pd
 import python_calamine
 
 from lnf_lens import limits
 from lnf_lens.errors import LensError
 from lnf_lens.tables.cells import as_text, check_characters, list_items
+from lnf_lens.tables.decode import decode
 from lnf_lens.tables.write import OUR_OPENING, unescape
 
 _SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-# Nearly any bytes decode as Windows-1252. On charset-normalizer's scale of mess, Finnish reaches 0.3, and Russian or
-# Chinese that is misread this way passes 1.
-_MOST_MESS = 0.5
 _ROWS_ABOVE_HEADER = 50
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
@@ -223,15 +219,11 @@ def _readings(path: Path, is_header: HeaderTest) -> Iterator[Iterator[tuple[int,
             yield enumerate(([as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)), 1)
         return
     content = path.read_bytes()
-    # The first that decodes, not the likeliest: Chinese in UTF-8 can look likelier as Windows-1252.
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
-    text = min(decoded, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if text is None or (text.encoding == "cp1252" and text.chaos > _MOST_MESS):
-        raise LensError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    text = decode(content, path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        yield _json_rows(path, str(text))
+        yield _json_rows(path, text)
         return
-    lines, escaped = list(io.StringIO(str(text), newline=None)), content.startswith(codecs.BOM_UTF8 + OUR_OPENING)
+    lines, escaped = list(io.StringIO(text, newline=None)), content.startswith(codecs.BOM_UTF8 + OUR_OPENING)
     for separator in _SEPARATORS:
         yield _delimited_rows(path, lines, separator, escaped, _spaced(lines, separator, is_header))
 
