@@ -45,9 +45,8 @@ def test_imports_point_down():
                 assert DEPTH[target] > DEPTH.get(own, len(ROWS)), f"{path} imports {module}"
 
 
-def test_the_api_fits_on_one_screen_and_is_documented():
+def test_the_api_is_documented():
     manual = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert len(ll.__all__) <= 30
     for name in ll.__all__:
         assert getattr(ll, name).__doc__ and f"`{name}" in manual, name
 

@@ -16,7 +16,8 @@ from lnf_lens.benchmarks.timing import Rows, python, seconds
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.language import lexicon
 from lnf_lens.language.tasks import tense_prompts
-from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Model
 from lnf_lens.models.kernels import FastLinear
 from lnf_lens.models.load import load_model
 from lnf_lens.prompts.prompts import Prompts
@@ -157,7 +158,7 @@ def _expert_loop(model: Model, batch: Prompts) -> float:
     visible = positions[:, None] <= positions[..., None]
 
     def from_the_middle(resid: torch.Tensor) -> None:
-        with adapter.hooked([(adapter.hook_name("z", first), partial(_silence, 0))]):
+        with adapter.hooked([(f"blocks.{first}.attn.hook_z", partial(_silence, 0))]):
             for layer in range(first, adapter.n_layers):
                 resid = adapter.run_block(layer, resid, positions, visible, lambda keys, values: (keys, values))
         model.unembed(adapter.final_norm(resid[:, -1:])).cpu()

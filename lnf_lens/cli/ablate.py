@@ -10,7 +10,7 @@ from typer import Option
 
 import lnf_lens as ll
 from lnf_lens import limits
-from lnf_lens.choices import DTYPES, HEAD_MODES, METRICS, STYLES, TASKS
+from lnf_lens.choices import DTYPES, HEAD_MODES, STYLES, TASKS
 from lnf_lens.cli import options as shared
 from lnf_lens.cli.options import choice, choices, given
 from lnf_lens.errors import LensError
@@ -30,7 +30,14 @@ def ablate(
         int | None, Option(min=1, max=limits.EXAMPLES, help="Use so many prompts. Default: all, or 100 built-in.")
     ] = None,
     mode: Annotated[str | None, Option(help=f"Any of {', '.join(HEAD_MODES)}, with commas. Default: zero.")] = None,
-    metric: Annotated[str | None, Option(help=f"Any of {', '.join(METRICS)}, with commas.")] = None,
+    metric: Annotated[str | None, Option(help="Metrics such as logit_diff, prob_diff or kl, with commas.")] = None,
+    component: Annotated[
+        str | None, Option(help="Any of head (the default), q, k, v, attn, mlp and resid, with commas; or neuron.")
+    ] = None,
+    reference: Annotated[Path | None, Option(help="A table of prompts to take the means from.")] = None,
+    per_position: Annotated[
+        bool | None, Option("--per-position", help="Take a mean for each token, counted from the end.")
+    ] = None,
     layers: shared.Layers = None,
     position: Annotated[
         str | None, Option(help="Named positions, token indices or each, with commas. Default: last.")
@@ -57,7 +64,7 @@ def ablate(
 ) -> None:
     """Which heads matter, in a Boolean model or in a language model?"""
     places = position and [int(p) if re.fullmatch("-?[0-9]+", p) else p.lower() for p in shared.listed(position)]
-    sweep = given(mode=choices("mode", mode, HEAD_MODES), metric=choices("metric", metric, METRICS))
+    sweep = given(mode=choices("mode", mode, HEAD_MODES), metric=shared.metrics(metric))
     sweep |= given(layers=shared.layer_list(layers), position=places, top=top)
     training = given(function=function, heads=heads, seeds=seeds, steps=steps)
     loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
@@ -72,6 +79,7 @@ def ablate(
             | given(data=data, column=column or None, examples=examples, chat=chat, bos=bos, verbatim=verbatim),
             "needs --model",
         )
+        _refuse(given(component=component, reference=reference, **{"per-position": per_position}), "needs --model")
         parsed = ll.BooleanFunction.parse(training.pop("function", "x1 ^ x2"))
         place = out or shared.default_place("ablate", parsed.name, [parsed.name, parsed.truth_table, training, sweep])
         job = shared.make_job(place, overwrite, workers, scheduler, shared.function_file(function))
@@ -88,7 +96,14 @@ def ablate(
         raise LensError("--system and --template-option need --chat")
     reading = {"prepend_bos": bos, **given(chat=chat, verbatim=verbatim), **template}
     from_data = _read_prompts(data, _columns(column), reading, examples) if data else None
-    shared.make_job(out, overwrite, workers, scheduler, [model, data]).check("ablate", language=True)
+    from_reference = None
+    if reference:
+        # Of the user's headers, only the prompt's is sure to be in this file too.
+        own_header = {ours: yours for ours, yours in _columns(column).items() if ours == "prompt"}
+        from_reference = _read_prompts(reference, own_header, reading, answers=False)
+    sweep |= given(component=shared.components(component), per_position=per_position)
+    inputs = [model, data, reference]
+    shared.make_job(out, overwrite, workers, scheduler, inputs).check("ablate", language=True)
     lm = ll.load_model(model, **loading)
     if from_data:
         prompts = from_data(lm)
@@ -96,9 +111,10 @@ def ablate(
         prompts = ll.tense_prompts(
             lm, prepend_bos=bos, **template, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
         )
-    place = out or shared.default_place("ablate", model, [shared.model_identity(lm), prompts.fingerprint(), sweep])
-    job = shared.make_job(place, overwrite, workers, scheduler, [model, data])
-    shared.finish(ll.ablate_model(lm, prompts, **sweep, job=job), job)
+    others = from_reference(lm) if from_reference else None
+    settings = [shared.model_identity(lm), prompts.fingerprint(), others and others.fingerprint(), sweep]
+    job = shared.make_job(out or shared.default_place("ablate", model, settings), overwrite, workers, scheduler, inputs)
+    shared.finish(ll.ablate_model(lm, prompts, **sweep, reference=others, job=job), job)
 
 
 def _read_prompts(

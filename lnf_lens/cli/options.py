@@ -59,6 +59,23 @@ def choice(what: str, text: str | None, allowed: tuple[str, ...]) -> str | None:
     return names[0] if names else None
 
 
+def metrics(text: str | None) -> list[str] | None:
+    """Checked before a model downloads."""
+    if text is None:
+        return None
+    from lnf_lens.engine.metrics import NAMED
+
+    return choices("metric", text, tuple(NAMED))
+
+
+def components(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    from lnf_lens.engine.sites import SITES
+
+    return choices("component", text, tuple(SITES))
+
+
 def layer_list(text: str | None) -> list[int] | None:
     if text is None:
         return None
@@ -98,6 +115,6 @@ def finish(result: object, job: "Job") -> None:
 
 
 def model_identity(model: Any) -> dict[str, Any]:
-    from lnf_lens.models.adapter import adapt
+    from lnf_lens.models.adapt import adapt
 
     return adapt(model).describe()

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
 
 from lnf_lens.engine.packed import PACK_TOKENS
+from lnf_lens.engine.targets import Targets
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter
-from lnf_lens.prompts.endings import NO_TOKEN
 from lnf_lens.prompts.prompts import Prompts
 
 # Starting a batch costs about as much as this many tokens or, in a tiny model, as reading this many bytes of weights.
@@ -16,6 +17,7 @@ _BATCH_TOKENS = 128
 _BATCH_WEIGHT_BYTES = 2**26
 _CPU_BUDGET = 2**28
 _GPU_BUDGET = 2**31
+_LEAST_HEADER = 4
 _SHORT, _LONG = -1, -2
 
 
@@ -31,22 +33,22 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
         for side in _sides(prompts):
             _check_no_crossing(side, threshold)
     lengths = prompts.lengths.numpy()
-    tails = 1 + _fed_tokens(prompts).sum(0)
+    tails = 1 + _fed_tokens(prompts)[0]
     pairs = np.arange(len(prompts))
     if prompts.counterfactual is not None:
         # The halves of a minimal pair are each other's counterfactuals. In one batch, one clean pass serves both.
         lengths = np.maximum(lengths, prompts.counterfactual.lengths.numpy())
-        pairs = np.minimum(*prompt_codes(prompts))
+        pairs = _pair_labels(prompts)
     budget = max(_CPU_BUDGET if adapter.device.type == "cpu" else _GPU_BUDGET, adapter.weight_bytes // 4)
 
     batches = []
     batch_cost = max(_BATCH_TOKENS, _BATCH_WEIGHT_BYTES // adapter.weight_bytes)
-    for rows, header_length in (
-        _packed_groups(prompts, batch_cost, threshold) if packed else [(np.arange(len(prompts)), 0)]
-    ):
+    groups = _packed_groups(prompts, batch_cost, threshold) if packed else [(np.arange(len(prompts)), 0)]
+    for rows, header_length in groups:
         rows = rows[np.lexsort((pairs[rows], lengths[rows], tails[rows]))]
         # Longer answers make every variant longer, so they are not mixed with short ones.
-        for alike in np.split(rows, np.flatnonzero(np.diff(np.log2(tails[rows]).round())) + 1):
+        size_class = np.log2(tails[rows]).round()
+        for alike in np.split(rows, np.flatnonzero(np.diff(size_class)) + 1):
             longest = np.maximum.accumulate(lengths[alike] + tails[alike])
             cost = _example_bytes(adapter, longest, header_length, tails[alike], packed)
             for span in _within_budget(cost, pairs[alike], budget):
@@ -73,14 +75,14 @@ def _rope_regimes(prompts: Prompts, threshold: int) -> Int[np.ndarray, " example
     """Numbers that are equal where, packed together, prompts stay on their own side of the model's RoPE threshold."""
     lengths = prompts.lengths.numpy()
     # A batch is padded to its widest prompt, answer and foil together. A row that would pad others too far runs alone.
-    is_short = lengths + _fed_tokens(prompts).sum(0) <= threshold
+    is_short = lengths + _fed_tokens(prompts)[0] <= threshold
     return np.select([lengths > threshold, is_short], [_LONG, _SHORT], default=np.arange(len(prompts)))
 
 
 def _check_no_crossing(prompts: Prompts, threshold: int) -> None:
     """Such a prompt has one set of activations by itself and another under its answer, so no edit has one meaning."""
     lengths = prompts.lengths.numpy()
-    crossing = (lengths <= threshold) & (lengths + _fed_tokens(prompts).max(0) > threshold)
+    crossing = (lengths <= threshold) & (lengths + _fed_tokens(prompts)[1] > threshold)
     if crossing.any():
         raise LensError(
             f"this model encodes a whole text differently once it passes {threshold} tokens, and a prompt of "
@@ -92,10 +94,10 @@ def _sides(prompts: Prompts) -> list[Prompts]:
     return [prompts] if prompts.counterfactual is None else [prompts, prompts.counterfactual]
 
 
-def _fed_tokens(prompts: Prompts) -> Int[np.ndarray, "ending example"]:
-    """How many tokens of the answer, and of any foil, the model reads: all but the last."""
-    endings = [prompts.answers] if prompts.foils is None else [prompts.answers, prompts.foils]
-    return np.array([(ending[:, 1:] != NO_TOKEN).sum(1).numpy() for ending in endings])
+def _fed_tokens(prompts: Prompts) -> tuple[Int[np.ndarray, " example"], Int[np.ndarray, " example"]]:
+    """How many tokens follow each prompt: in the whole tree of its answers and foils, and in its longest branch."""
+    targets = Targets.of(prompts, ("answers", "foils"))
+    return targets.is_fed.sum(1).numpy(), targets.depth.amax(1).numpy()
 
 
 def _within_budget(cost: np.ndarray, pairs: np.ndarray, budget: int) -> list[slice]:
@@ -122,36 +124,41 @@ def _example_bytes(adapter: Adapter, length: np.ndarray, header: int, tails: np.
     return (kept + working + keys * 4 * adapter.d_model + logits) * adapter.dtype.itemsize
 
 
-def prompt_codes(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers for the prompts and for their counterfactuals, equal where the tokens are."""
-    sides = [prompts, prompts.paired()]
-    width = max(side.right_padded_ids.shape[1] for side in sides)
-    codes = np.unique(np.concatenate([_as_strings(side, width) for side in sides]), return_inverse=True)[1]
-    return codes[: len(prompts)], codes[len(prompts) :]
+def _pair_labels(prompts: Prompts) -> Int[np.ndarray, " example"]:
+    """Numbers that are equal for the two halves of a minimal pair."""
+    lesser = np.array(list(map(min, prompts.keys, prompts.paired().keys)), dtype=object)
+    return pd.factorize(lesser)[0]
 
 
-def _as_strings(prompts: Prompts, width: int) -> np.ndarray:
-    """Each prompt as bytes that sort as its tokens do."""
-    table = np.zeros((len(prompts), width), ">u4")
-    table[:, : prompts.right_padded_ids.shape[1]] = ((prompts.right_padded_ids + 1) * prompts.marks("all")).numpy()
-    return table.view(f"V{4 * width}")[:, 0]
+def _shared_tokens(prompts: Prompts, order: Int[np.ndarray, " example"]) -> Int[np.ndarray, " neighbours"]:
+    """How many leading tokens each prompt shares with the next in `order`. The last token is never shared."""
+    ids, lengths = prompts.ids.numpy(), prompts.lengths.numpy()
+    starts, lengths = (lengths.cumsum() - lengths)[order], lengths[order]
+    most = np.minimum(lengths[1:], lengths[:-1]) - 1
+    shared, alike = np.zeros_like(most), np.flatnonzero(most > 0)
+    while len(alike):
+        alike = alike[ids[starts[alike] + shared[alike]] == ids[starts[alike + 1] + shared[alike]]]
+        shared[alike] += 1
+        alike = alike[shared[alike] < most[alike]]
+    return shared
 
 
 def _header_groups(prompts: Prompts, batch_cost: int) -> list[tuple[np.ndarray, int]]:
     """Sort the prompts, and cut the list where neighbours share fewer tokens than the threshold that saves most."""
-    order = np.argsort(_as_strings(prompts, prompts.right_padded_ids.shape[1]), kind="stable")
-    ids, lengths = prompts.right_padded_ids.numpy()[order], prompts.lengths.numpy()[order]
-    shared = np.minimum((ids[1:] == ids[:-1]).cumprod(1).sum(1), np.minimum(lengths[1:], lengths[:-1]) - 1)
-    best_saving, best = 0, []
-    for threshold in np.unique(shared[shared >= 4]):
+    order = np.array(sorted(range(len(prompts)), key=prompts.keys.__getitem__))
+    shared = _shared_tokens(prompts, order)
+    best_saving, groups = 0, []
+    for threshold in np.unique(shared[shared >= _LEAST_HEADER]):
         joined = shared >= threshold
         starts = np.flatnonzero(np.r_[True, ~joined])
         sizes = np.diff(np.r_[starts, len(order)])
-        headers = np.minimum.reduceat(np.r_[np.where(joined, shared, ids.shape[1]), ids.shape[1]], starts)
+        # A group's header is the least that any two neighbours in it share.
+        within_groups = np.r_[np.where(joined, shared, prompts.width), prompts.width]
+        headers = np.minimum.reduceat(within_groups, starts)
         savings = (sizes - 1) * headers - batch_cost
-        if savings[savings > 0].sum() > best_saving:
-            best_saving = savings[savings > 0].sum()
-            best = [(starts[k], sizes[k], headers[k]) for k in np.flatnonzero(savings > 0)]
-    groups = [(order[start : start + size], int(header)) for start, size, header in best]
+        worthwhile = np.flatnonzero(savings > 0)
+        if savings[worthwhile].sum() > best_saving:
+            best_saving = savings[worthwhile].sum()
+            groups = [(order[starts[k] : starts[k] + sizes[k]], int(headers[k])) for k in worthwhile]
     rest = np.setdiff1d(order, np.concatenate([rows for rows, _ in groups])) if groups else order
     return [*groups, (rest, 0)] if len(rest) else groups

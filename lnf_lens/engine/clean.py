@@ -1,58 +1,28 @@
-"""The clean pass of the fast sweep: each layer's input, keys and values, with a shared header computed once."""
+"""The clean pass of the fast path: each layer's input, keys and values, with a shared header computed once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lnf_lens.digest import digest
-from lnf_lens.engine.metrics import Targets
+from lnf_lens.engine.layout import Layout
+from lnf_lens.engine.tree import TokenTree
+from lnf_lens.engine.write_hooks import by_hook_name
+from lnf_lens.engine.writes import EVERY_SLOT, Owned, Variant, apply_writes
 from lnf_lens.models.adapter import Adapter, Extend
-from lnf_lens.prompts.endings import NO_TOKEN
-from lnf_lens.prompts.prompts import Prompts
 
 _SHARED_BYTES = 2**31
+_REMEMBERED_HEADERS = 2
 
 
-class Nodes(NamedTuple):
-    """Tokens as a tree: the prompt, then the answer's branch, then the foil's, then padding."""
-
-    number: Int[Tensor, "example node"]
-    position: Int[Tensor, "example node"]
-    # 0 in the prompt, 1 in the answer, 2 in the foil.
-    branch: Int[Tensor, "example node"]
-
-    def at(self, index: Int[Tensor, "example slot"]) -> "Nodes":
-        """Indices past the end give padding that no real token can see."""
-        clamped = index.clamp(max=self.number.shape[1] - 1)
-        return Nodes(index, self.position.gather(1, clamped), self.branch.gather(1, clamped))
-
-    def columns(self, span: slice) -> "Nodes":
-        return Nodes(*(part[:, span] for part in self))
-
-    def sees(self, keys: "Nodes") -> Bool[Tensor, "example query key"]:
-        same_branch = (keys.branch[:, None] == 0) | (keys.branch[:, None] == self.branch[..., None])
-        return (keys.number[:, None] <= self.number[..., None]) & same_branch
-
-
-def token_tree(prompts: Prompts) -> tuple[Int[Tensor, "example node"], Nodes]:
-    targets = Targets.of(prompts, ("accuracy",))
-    lengths = prompts.lengths[:, None]
-    index = torch.arange(int((lengths[:, 0] + (targets.fed != NO_TOKEN).sum(1)).max())).expand(len(prompts), -1)
-    slot = (index - lengths + 1).clamp(0, targets.fed.shape[1] - 1)
-    in_prompt, in_answer = index < lengths, targets.answer.gather(1, slot) != NO_TOKEN
-    fed = targets.fed.gather(1, slot).clamp(min=0)
-    ids = torch.where(
-        in_prompt, prompts.right_padded_ids.gather(1, index.clamp(max=prompts.right_padded_ids.shape[1] - 1)), fed
-    )
-    answer_nodes = (targets.answer[:, 1:] != NO_TOKEN).sum(1, keepdim=True)
-    position = torch.where(in_prompt | in_answer, index, index - answer_nodes)
-    return ids, Nodes(index, position, torch.where(in_prompt, 0, 2 - in_answer.long()))
+class EnoughSeen(Exception):
+    """Ends a pass inside its last block, whose output no one needs."""
 
 
 def run_block(
@@ -63,74 +33,84 @@ def run_block(
     visible: Bool[Tensor, "example query key"],
     extend: Extend,
 ) -> Float[Tensor, "example query d_model"]:
-    """One block, on its own device and within its own window."""
+    """One block, on its own device and within its own window. The queries are the last of the keys."""
     if window := adapter.window(layer):
-        visible = visible & (key_positions[:, -resid.shape[1] :, None] - key_positions[:, None] < window)
+        query_positions = key_positions[:, -resid.shape[1] :]
+        visible = visible & (query_positions[..., None] - key_positions[:, None] < window)
     device = adapter.block_device(layer)
     return adapter.run_block(layer, resid.to(device), key_positions.to(device), visible.to(device), extend)
 
 
-class EnoughSeen(Exception):
-    """Ends a pass inside its last block, whose output no one needs."""
-
-
-@dataclass
 class CleanPass:
-    """By layer, for the tokens after `header`."""
+    """The tokens of `tree` that follow `header`, under the `standing` writes. It runs only as deep as is needed."""
 
-    header: "CleanPass | None"
-    resid: list[Float[Tensor, "example pos d_model"]] = field(default_factory=list)
-    keys: list[Float[Tensor, "example head pos d_head"]] = field(default_factory=list)
-    values: list[Float[Tensor, "example head pos d_head"]] = field(default_factory=list)
-
-    @property
-    def start(self) -> int:
-        return self.header.resid[0].shape[1] if self.header else 0
+    def __init__(self, adapter: Adapter, tree: TokenTree, header: "CleanPass | None", standing: Variant) -> None:
+        self._adapter, self._tree, self._header, self._standing = adapter, tree, header, standing
+        self.start: int = header._tree.size if header else 0
+        # Each layer's input before any write to it, as [example, pos, d_model].
+        self._resid: dict[int, Tensor] = {}
+        # Each layer's keys and values, as [example, head, pos, d_head].
+        self._keys: dict[int, Tensor] = {}
+        self._values: dict[int, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.resid, *self.keys, *self.values))
+        """Once it has run to the top."""
+        adapter, tokens = self._adapter, self._tree.ids[:, self.start :].numel()
+        return tokens * adapter.n_layers * (adapter.d_model + 2 * adapter.key_width) * adapter.dtype.itemsize
 
-    def resid_at(self, layer: int, index: Int[Tensor, "example slot"]) -> Float[Tensor, "example slot d_model"]:
-        own = self.resid[layer]
-        resid = own[torch.arange(len(own))[:, None], (index - self.start).clamp(0, own.shape[1] - 1)]
-        if self.header and (early := index < self.start).any():
-            resid[early] = self.header.resid[layer][0, index[early]]
-        return resid
+    @torch.no_grad()
+    def run_to(self, top: int) -> None:
+        """Run as far as the keys and values of layer `top`."""
+        if top in self._keys:
+            return
+        if self._header:
+            self._header.run_to(top)
+        adapter, nodes = self._adapter, self._tree.nodes
+        queries = nodes.columns(slice(self.start, None))
+        positions, visible = nodes.position.to(adapter.device), queries.sees(nodes).to(adapter.device)
+        layout = Layout(self._tree.prompts, queries.number, nodes.number)
+        if not self._resid:
+            self._resid[0] = adapter.embed(self._tree.ids[:, self.start :], positions[:, self.start :])
 
-    def extender(self, layer: int, reach: int) -> Extend:
-        """Puts the first `reach` clean keys and values before a block's new ones."""
-        passes = [(self.header, reach), (self, reach - self.start)]
-        past = [(run.keys[layer][:, :, :n], run.values[layer][:, :, :n]) for run, n in passes if run and n > 0]
+        def edit(writes: Variant, activation: Tensor, hook: Any) -> Tensor:
+            return apply_writes(activation, layout, [Owned(EVERY_SLOT, writes)])
 
-        def extend(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = (
-                torch.cat([*(part[k].expand(len(new), -1, -1, -1) for part in past), new], dim=2)
-                for k, new in enumerate((keys, values))
-            )
-            return keys, values
+        def keep(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            self._keys[layer], self._values[layer] = keys, values
+            if layer == top:
+                raise EnoughSeen
+            return self.extender(layer, self.start)(keys, values)
 
-        return extend
+        hooks = [(name, partial(edit, writes)) for name, writes in by_hook_name(adapter, self._standing).items()]
+        with adapter.hooked(hooks), suppress(EnoughSeen):
+            for layer in range(max(self._resid), top + 1):
+                resid = self._resid[layer]
+                self._resid[layer + 1] = run_block(adapter, layer, resid, positions, visible, partial(keep, layer))
+
+    def resid_at(self, layer: int, tokens: Int[Tensor, "example slot"]) -> Float[Tensor, "example slot d_model"]:
+        own = self._resid[layer]
+        tokens = tokens.to(own.device)
+        examples = torch.arange(len(own), device=own.device)[:, None]
+        resid = own[examples, (tokens - self.start).clamp(0, own.shape[1] - 1)]
+        if self._header is None:
+            return resid
+        in_header = self._header._resid[layer][0, tokens.clamp(max=self.start - 1)]
+        return torch.where((tokens < self.start)[..., None], in_header, resid)
+
+    def extender(self, layer: int, count: int) -> Extend:
+        """Puts the first `count` clean keys and values before a block's new ones."""
+        parts = [(self._header, count), (self, count - self.start)]
+        used = [(part, tokens) for part, tokens in parts if part and tokens > 0]
+        past_keys = [part._keys[layer][:, :, :tokens] for part, tokens in used]
+        past_values = [part._values[layer][:, :, :tokens] for part, tokens in used]
+        return lambda keys, values: (_after(past_keys, keys), _after(past_values, values))
 
 
-def _run_clean(adapter: Adapter, ids: Tensor, nodes: Nodes, header: CleanPass | None) -> CleanPass:
-    run = CleanPass(header)
-    queries = nodes.columns(slice(run.start, None))
-    visible = queries.sees(nodes)
-    resid = adapter.embed(ids[:, run.start :], queries.position)
-
-    def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        run.keys.append(keys)
-        run.values.append(values)
-        if len(run.keys) == adapter.n_layers:
-            raise EnoughSeen
-        return run.extender(len(run.keys) - 1, run.start)(keys, values)
-
-    with suppress(EnoughSeen):
-        for layer in range(adapter.n_layers):
-            run.resid.append(resid)
-            resid = run_block(adapter, layer, resid, nodes.position, visible, keep)
-    return run
+def _after(past: list[Tensor], new: Tensor) -> Tensor:
+    if not past:
+        return new
+    return torch.cat([*(part.expand(len(new), -1, -1, -1) for part in past), new], dim=2)
 
 
 SharedPasses = dict[tuple[object, str], CleanPass]
@@ -148,7 +128,7 @@ def sharing_clean_passes(store: SharedPasses) -> Iterator[None]:
 
 
 class CleanPasses:
-    """Runs one sweep's clean passes, and remembers its last two headers: a batch's and its counterfactuals'."""
+    """Makes one sweep's clean passes, and remembers its last two headers: a batch's and its counterfactuals'."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
@@ -157,22 +137,25 @@ class CleanPasses:
     def __reduce__(self) -> tuple[type, tuple[Adapter]]:
         return CleanPasses, (self._adapter,)
 
-    def run(self, ids: Int[Tensor, "example node"], nodes: Nodes, header_length: int) -> CleanPass:
+    def of(self, tree: TokenTree, header_length: int, standing: Variant) -> CleanPass:
+        header_length = min([header_length, *(write.alike_until(tree.prompts) for write in standing)])
+        header = self._header(tree, header_length, standing) if header_length else None
+        run = CleanPass(self._adapter, tree, header, standing)
         shared = _shared.get()
-        if shared is None:
-            return self._run(ids, nodes, header_length)
-        key = (self._adapter.model, digest(ids.numpy(), nodes.position.numpy(), nodes.branch.numpy(), header_length))
-        run = shared.get(key) or self._run(ids, nodes, header_length)
-        if sum(kept.nbytes for kept in (run, *shared.values())) <= _SHARED_BYTES:
+        if shared is None or standing:
+            return run
+        key = (self._adapter.model, digest(tree.ids.numpy(), *(part.numpy() for part in tree.nodes), header_length))
+        if key not in shared and sum(each.nbytes for each in (run, *shared.values())) <= _SHARED_BYTES:
             shared[key] = run
-        return run
+        return shared.get(key, run)
 
-    def _run(self, ids: Int[Tensor, "example node"], nodes: Nodes, header_length: int) -> CleanPass:
-        if not header_length:
-            return _run_clean(self._adapter, ids, nodes, None)
-        key = ids[0, :header_length].numpy().tobytes()
-        header = self._headers.pop(key, None) or _run_clean(
-            self._adapter, ids[:1, :header_length], Nodes(*(part[:1, :header_length] for part in nodes)), None
-        )
-        self._headers = dict([*self._headers.items(), (key, header)][-2:])
-        return _run_clean(self._adapter, ids, nodes, header)
+    def _header(self, tree: TokenTree, length: int, standing: Variant) -> CleanPass:
+        first_row = torch.tensor([0])
+        touching = [write.take(first_row) for write in standing if write.first_token(tree.prompts)[0] < length]
+        header = CleanPass(self._adapter, tree.header(length), None, touching)
+        if touching:
+            return header
+        key = tree.ids[0, :length].numpy().tobytes()
+        self._headers[key] = self._headers.pop(key, header)
+        self._headers = dict(list(self._headers.items())[-_REMEMBERED_HEADERS:])
+        return self._headers[key]

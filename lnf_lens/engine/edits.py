@@ -1,124 +1,214 @@
-"""Interventions as plain descriptions, and how each becomes writes once its reference activations are known."""
+"""Interventions as plain descriptions. Each knows the activations that it needs, and the writes that it makes of them.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Integral
-from typing import NamedTuple, Protocol, cast
+To add one, subclass `Edit`. It then works on both paths, in sweeps, in recipes, and together with the others.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lnf_lens.engine.writes import Tap, Variant, Write, aligned, span_tokens, span_weights
-from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.engine.baselines import COUNTERFACTUAL, Baseline, Reader
+from lnf_lens.engine.changes import Add, Apply, Change, Cut, Set
+from lnf_lens.engine.layout import Readings, span_tokens, span_weights
+from lnf_lens.engine.sites import HEAD, PATTERN, VALUE, Tap
+from lnf_lens.engine.writes import Variant, Write
 from lnf_lens.models.adapter import Adapter
-from lnf_lens.prompts.prompts import Position, Prompts
+from lnf_lens.prompts.positions import FromEnd, Position
+from lnf_lens.prompts.prompts import Prompts
 
-Head = tuple[int, int]
-SITES = {"head": "z", "attn": "attn_out", "mlp": "mlp_out", "resid": "resid_pre"}
-Readings = dict[Tap, Tensor]
+# The head of a row that is about a whole layer's attention, MLP or residual stream.
+WHOLE_LAYER = -1
 
 
-class Receiver(NamedTuple):
-    layer: int
-    head: int
-    site: str
-    position: Position
+class Need(NamedTuple):
+    baseline: Baseline
+    tap: Tap
 
 
 @dataclass(frozen=True)
-class Edit:
-    """`mode` is zero, mean, patch, edge, edge_patch, path (which patches only what reaches `receiver`), or transform.
-
-    A transform sets the activation to `change(old, example)`, where `example` numbers each row of `old`.
-    """
-
-    mode: str
-    component: str
-    layer: int
-    heads: tuple[int, ...] | None = None
-    position: Position = "last"
-    source: Position = "source"
-    receiver: Receiver | None = None
-    change: Callable[..., Tensor] | None = None
-
-    @property
-    def tap(self) -> Tap:
-        return Tap(SITES[self.component], self.layer, self.position)
-
-    def check(self, adapter: Adapter, prompts: Prompts) -> None:
-        """Raise now what would otherwise be raised after minutes of work."""
-        adapter.hook_name(self.tap.site, self.layer)
-        sides = [prompts, prompts.paired()] if self.mode in ("patch", "edge_patch", "path") else [prompts]
-        for side in sides:
-            side.marks(self.position)
-            if self.mode in ("edge", "edge_patch") and isinstance(self.source, str):
-                side.marks(self.source)
-        if self.position == "all" and (unequal := sides[0].lengths != sides[-1].lengths).any():
-            raise LensError(
-                f"patching at all positions needs prompts as long as their counterfactuals, and example "
-                f"{int(unequal.nonzero()[0])} is not; patch at a named position"
-            )
-
-
-def check_layers(adapter: Adapter, layers: int | Iterable[int] | None) -> list[int]:
-    chosen = list(range(adapter.n_layers) if layers is None else layers if isinstance(layers, Iterable) else [layers])
-    if not chosen:
-        raise LensError("no layer was chosen")
-    for layer in chosen:
-        check_range("a layer of this model", layer, 0, adapter.n_layers - 1)
-    return list(dict.fromkeys(map(int, chosen)))
-
-
-def check_heads(adapter: Adapter, heads: Iterable[Head]) -> list[Head]:
-    checked = []
-    for pair in heads:
-        if isinstance(pair, Integral | str) or len(pair) != 2:
-            raise LensError(f"heads are (layer, head) pairs, as in heads=[(8, 6)], not {pair!r}")
-        check_range("a head of this model", pair[1], 0, adapter.n_heads - 1)
-        checked.append((*check_layers(adapter, [pair[0]]), int(pair[1])))
-    return list(dict.fromkeys(checked))  # type: ignore[arg-type]
-
-
-def head_edits(mode: str, heads: Iterable[Head], position: Position, source: Position = "source") -> list[Edit]:
-    """One edit for each layer that has some of `heads`."""
-    by_layer: dict[int, list[int]] = {}
-    for layer, head in heads:
-        by_layer.setdefault(layer, []).append(head)
-    return [Edit(mode, "head", layer, tuple(chosen), position, source) for layer, chosen in by_layer.items()]
-
-
-def layer_edit(mode: str, component: str, layer: int, position: Position) -> Edit:
-    check_choice("component", component, list(SITES)[1:])
-    return Edit(mode, component, layer, position=position)
-
-
-class References(Protocol):
-    """Some prompts, and the activations that its edits refer to. Readings are [example, token, ...]."""
+class Supplies:
+    """What edits make their writes from. `examples` are the rows' numbers among all the prompts."""
 
     adapter: Adapter
     prompts: Prompts
     examples: Int[Tensor, " example"]
+    values: dict[Need, Tensor]
+    _changes: dict[Hashable, Change] = field(default_factory=dict)
 
-    def clean(self, taps: Iterable[Tap]) -> Readings: ...
+    def shared(self, key: Hashable, make: Callable[[], Change]) -> Change:
+        """One change for all the edits with this key, so that their writes are applied in one step."""
+        if key not in self._changes:
+            self._changes[key] = make()
+        return self._changes[key]
 
-    def counterfactual(self, taps: Iterable[Tap]) -> Readings: ...
+
+class Edit(ABC):
+    """Subclasses are frozen dataclasses. Their fields are their fingerprint."""
+
+    def taps(self) -> Iterable[Tap]:
+        """Where it acts."""
+        return []
+
+    def needs(self) -> Iterable[Need]:
+        return []
+
+    @abstractmethod
+    def writes(self, supplies: Supplies) -> Variant: ...
+
+    @classmethod
+    def finish(cls, variants: "Variants", writes: list[Variant], supplies: Supplies, batch: Any) -> None:
+        """Add to `writes` those that can only be found by running the batch under the others."""
+        return None
+
+    def label(self) -> dict[str, Any]:
+        """Its columns in a result."""
+        return {"edit": type(self).__name__}
 
 
-class Runnable(References, Protocol):
-    def under(self, tap: Tap, variants: Sequence[Variant]) -> Tensor: ...
+Variants = Sequence[Sequence[Edit]]
+
+
+def needs_by_baseline(edits: Iterable[Edit]) -> dict[Baseline, list[Tap]]:
+    taps = defaultdict(list)
+    for need in dict.fromkeys(need for edit in edits for need in edit.needs()):
+        taps[need.baseline].append(need.tap)
+    return taps
+
+
+def fetch(edits: Iterable[Edit], prepared: dict[Baseline, Baseline], reader: Reader) -> dict[Need, Tensor]:
+    """Everything that the edits need, with one reading for each baseline."""
+    values: dict[Need, Tensor] = {}
+    for baseline, taps in needs_by_baseline(edits).items():
+        values |= {Need(baseline, tap): value for tap, value in prepared[baseline].values(reader, taps).items()}
+    return values
+
+
+def position_label(position: Position) -> Any:
+    return -position.tokens if isinstance(position, FromEnd) else position
+
+
+@dataclass(frozen=True)
+class AtOneTap(Edit):
+    """An edit of some heads or neurons at one tap, or of all of it."""
+
+    tap: Tap
+    units: tuple[int, ...] | None
+
+    def taps(self) -> Iterable[Tap]:
+        return [self.tap]
+
+    def _indices(self, adapter: Adapter) -> tuple[int, ...] | None:
+        return None if self.units is None else self.tap.site.indices(adapter, self.units)
+
+    def _label(self, mode: str) -> dict[str, Any]:
+        site, layer, position = self.tap
+        label = {"mode": mode, "component": site.component, "position": position_label(position), "layer": layer}
+        if self.units is not None:
+            label[str(site.unit)] = self.units[0]
+            if len(self.units) > 1:
+                label["heads"] = f"{self.units[0]} to {self.units[-1]}"
+        return label
+
+
+@dataclass(frozen=True)
+class Replace(AtOneTap):
+    """The activation becomes the baseline's. That is read at `span`, where this is wider than the tap's position."""
+
+    baseline: Baseline
+    span: Position | None = None
+
+    @property
+    def _need(self) -> Need:
+        return Need(self.baseline, self.tap if self.span is None else self.tap._replace(position=self.span))
+
+    def needs(self) -> Iterable[Need]:
+        return [self._need]
+
+    def writes(self, supplies: Supplies) -> Variant:
+        need = self._need
+        change = supplies.shared(need, lambda: Set(supplies.values[need], need.tap.position))
+        return [Write(self.tap, change, self._indices(supplies.adapter))]
+
+    def label(self) -> dict[str, Any]:
+        return self._label(self.baseline.mode)
+
+
+@dataclass(frozen=True)
+class Transform(AtOneTap):
+    """The activation becomes `function(old, example)`, where `example` numbers each row of `old`."""
+
+    function: Callable[..., Tensor]
+
+    def writes(self, supplies: Supplies) -> Variant:
+        units = self._indices(supplies.adapter)
+        return [Write(self.tap, Apply(self.function, units, supplies.examples), units)]
+
+    def label(self) -> dict[str, Any]:
+        return self._label("transform")
+
+
+@dataclass(frozen=True)
+class CutAttention(AtOneTap):
+    """Heads lose what they read from `source`. With `patch`, they get what they read there in the counterfactual."""
+
+    source: Position
+    patch: bool = False
+
+    def needs(self) -> Iterable[Need]:
+        taps = edge_taps(self.tap.layer, self.tap.position, self.source) if self.patch else ()
+        return [Need(COUNTERFACTUAL, tap) for tap in taps]
+
+    def taps(self) -> Iterable[Tap]:
+        # An index may lie past a short prompt's end, and so cut nothing there.
+        at_source = [] if isinstance(self.source, int) else [Tap(VALUE, self.tap.layer, self.source)]
+        return [self.tap, self.tap._replace(site=PATTERN), *at_source]
+
+    def writes(self, supplies: Supplies) -> Variant:
+        cut = supplies.shared(("cut", self.source), lambda: Cut(self.source))
+        writes = [Write(self.tap._replace(site=PATTERN), cut, self.units)]
+        if self.patch:
+            refill = supplies.shared(("refill", self.tap, self.source), lambda: self._refill(supplies))
+            writes.append(Write(self.tap._replace(site=HEAD), refill, self.units))
+        return writes
+
+    def _refill(self, supplies: Supplies) -> Change:
+        readings = {need.tap: supplies.values[need] for need in self.needs()}
+        term = source_term(readings, supplies.prompts.paired(), self.tap.layer, self.tap.position, self.source)
+        return Add(term, self.tap.position)
+
+    def label(self) -> dict[str, Any]:
+        return self._label("edge_patch" if self.patch else "edge")
+
+
+@dataclass(frozen=True, eq=False)
+class Resolved(Edit):
+    """Writes that are already known for all the prompts, as a recipe's are."""
+
+    known: Variant
+
+    def taps(self) -> Iterable[Tap]:
+        return [write.tap for write in self.known]
+
+    def writes(self, supplies: Supplies) -> Variant:
+        return [write.take(supplies.examples) for write in self.known]
 
 
 def edge_taps(layer: int, position: Position, source: Position) -> tuple[Tap, Tap]:
-    return Tap("pattern", layer, position), Tap("v", layer, source)
+    return Tap(PATTERN, layer, position), Tap(VALUE, layer, source)
 
 
 def source_attention(
     pattern: Float[Tensor, "example token head key"], prompts: Prompts, source: Position
 ) -> Float[Tensor, "example token head source_token"]:
-    where = prompts.marks(source)
-    tokens, real = (part[:, None, None].to(pattern.device) for part in (span_tokens(where), span_weights(where)))
-    return pattern.take_along_dim(tokens, dim=3) * real
+    tokens = span_tokens(prompts.marks(source))[:, None, None].to(pattern.device)
+    is_real = span_weights(prompts, source)[:, None, None].to(pattern.device)
+    return pattern.take_along_dim(tokens, dim=3) * is_real
 
 
 def source_term(
@@ -128,76 +218,3 @@ def source_term(
     pattern, v = (readings[tap] for tap in edge_taps(layer, position, source))
     v = v.repeat_interleave(pattern.shape[2] // v.shape[2], dim=2)
     return torch.einsum("ethk,ekhd->ethd", source_attention(pattern, prompts, source).to(v.dtype), v)
-
-
-def resolve(variants: Sequence[Sequence[Edit]], batch: References, means: Readings) -> list[Variant]:
-    edits = list(dict.fromkeys(edit for variant in variants for edit in variant))
-    taps = [edit.tap for edit in edits if edit.mode in ("patch", "path")]
-    edges = {(edit.layer, edit.position, edit.source) for edit in edits if edit.mode == "edge_patch"}
-    other = batch.counterfactual([*taps, *(tap for edge in edges for tap in edge_taps(*edge))])
-    terms = {edge: source_term(other, batch.prompts.paired(), *edge) for edge in edges}
-    writes = _path_writes([edit for edit in edits if edit.receiver], cast(Runnable, batch), other)
-    for edit in edits:
-        if edit.receiver:
-            continue
-        where = batch.prompts.marks(edit.position)
-        if edit.mode in ("edge", "edge_patch"):
-            writes[edit] = [Write("pattern", edit.layer, where, edit.heads, source=_source(batch.prompts, edit))]
-            if edit.mode == "edge_patch":
-                term = _of_heads(terms[edit.layer, edit.position, edit.source], edit.heads)
-                writes[edit].append(Write("z", edit.layer, where, edit.heads, term, torch.add))
-        elif edit.mode in ("zero", "transform"):
-            examples = batch.examples[:, None]
-            writes[edit] = [Write(edit.tap.site, edit.layer, where, edit.heads, examples, edit.change or _zeros)]
-        else:
-            values = _of_heads((means if edit.mode == "mean" else other)[edit.tap], edit.heads)
-            writes[edit] = [Write(edit.tap.site, edit.layer, where, edit.heads, values)]
-    return [[write for edit in variant for write in writes[edit]] for variant in variants]
-
-
-def _source(prompts: Prompts, edit: Edit) -> Tensor:
-    if isinstance(edit.source, int) and edit.source >= 0:
-        # An index past a short prompt's end marks nothing there, so that one sweep covers ragged attention rows.
-        return (torch.arange(prompts.right_padded_ids.shape[1]) == edit.source) & prompts.marks("all")
-    return prompts.marks(edit.source)
-
-
-def _zeros(old: Tensor, example: Tensor) -> Tensor:
-    return torch.zeros_like(old)
-
-
-def _of_heads(values: Tensor, heads: tuple[int, ...] | None) -> Tensor:
-    return values if heads is None else values[:, :, list(heads)]
-
-
-def _path_writes(edits: list[Edit], batch: Runnable, other: Readings) -> dict[Edit, Variant]:
-    """Recompute the receiver's z with the sender's change in one of its inputs, and patch that z alone.
-
-    Patching the input itself would reach every head that shares its keys, its values or a norm.
-    """
-    adapter, prompts, writes = batch.adapter, batch.prompts, {}
-    for receiver in {edit.receiver for edit in edits if edit.receiver}:
-        senders = [edit for edit in edits if edit.receiver == receiver]
-        inputs = {edit: Tap("resid_pre", receiver.layer, edit.position) for edit in senders}
-        clean = batch.clean([*inputs.values(), *(edit.tap for edit in senders)])
-        altered = []
-        for edit in senders:
-            resid = clean[inputs[edit]]
-            resid = resid + _sender_change(adapter, edit, clean[edit.tap], other[edit.tap]).to(resid.device)
-            values = adapter.project(receiver.layer, receiver.site, resid)
-            altered.append([Write(receiver.site, receiver.layer, prompts.marks(edit.position), values=values)])
-        z = batch.under(Tap("z", receiver.layer, receiver.position), altered)
-        for edit, own in zip(senders, z.unbind(1), strict=True):
-            heads, where = (receiver.head,), prompts.marks(receiver.position)
-            writes[edit] = [Write("z", receiver.layer, where, heads, _of_heads(own, heads))]
-    return writes
-
-
-def _sender_change(adapter: Adapter, edit: Edit, clean: Tensor, other: Tensor) -> Tensor:
-    """How the residual stream moves when this one sender is patched."""
-    other = aligned(other, clean.shape[1])
-    if edit.heads is None:
-        return other - clean
-    patched = clean.clone()
-    patched[:, :, list(edit.heads)] = _of_heads(other, edit.heads)
-    return torch.sub(*adapter.attention_output(edit.layer, torch.cat([patched, clean])).chunk(2))

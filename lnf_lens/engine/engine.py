@@ -3,111 +3,96 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
 from torch import Tensor
 
 from lnf_lens import limits
 from lnf_lens.digest import digest
-from lnf_lens.engine.batches import Batch, plan_batches, prompt_codes
+from lnf_lens.engine.baselines import COUNTERFACTUAL, Baseline
+from lnf_lens.engine.batch_run import BatchRun
+from lnf_lens.engine.batches import Batch, plan_batches
 from lnf_lens.engine.clean import CleanPasses
-from lnf_lens.engine.edits import Edit, Readings, resolve
-from lnf_lens.engine.metrics import Targets, at_least_float32
-from lnf_lens.engine.packed import PackedRun
-from lnf_lens.engine.plain import PlainRun
-from lnf_lens.engine.writes import Tap, Variant, aligned, span_weights
+from lnf_lens.engine.edits import Edit, Supplies, Variants, fetch, needs_by_baseline
+from lnf_lens.engine.fingerprint import fingerprint
+from lnf_lens.engine.layout import Readings, aligned
+from lnf_lens.engine.logits import at_least_float32
+from lnf_lens.engine.metrics import NAMED, Metric
+from lnf_lens.engine.self_check import NUDGE, SelfCheck
+from lnf_lens.engine.sites import PATTERN, Tap
+from lnf_lens.engine.targets import Targets
+from lnf_lens.engine.writes import Variant
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
-from lnf_lens.models.adapter import Adapter, Model, adapt
-from lnf_lens.prompts.prompts import FromEnd, Prompts
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Adapter, Model
+from lnf_lens.prompts.positions import FromEnd
+from lnf_lens.prompts.prompts import Prompts
 
-Variants = Sequence[Sequence[Edit]]
-_CHECKED_VARIANTS = 4
-# Disagreement that rounding explains in any model, as a share of the metric, by bytes per number.
-_ROUNDING = {8: 1e-9, 4: 2e-4, 2: 0.05}
-
-
-class BatchRun:
-    """One batch on one path: packed if there are `passes`, and otherwise plain."""
-
-    def __init__(self, adapter: Adapter, everyone: Prompts, batch: Batch, passes: CleanPasses | None) -> None:
-        prompts, header_length = everyone.take(batch.rows), batch.header_length
-        self.adapter, self.prompts, self.examples = adapter, prompts, torch.from_numpy(batch.rows)
-        self._passes, self._header_length = passes, header_length
-        self._run = PackedRun(adapter, prompts, passes, header_length) if passes else PlainRun(adapter, prompts)
-
-    def clean(self, taps: Iterable[Tap]) -> Readings:
-        taps = list(dict.fromkeys(taps))
-        return {tap: values[:, 0] for tap, values in self._run.read(taps).items()} if taps else {}
-
-    def under(self, tap: Tap, variants: Sequence[Variant]) -> Tensor:
-        return self._run.read([tap], variants)[tap]
-
-    def counterfactual(self, taps: Iterable[Tap]) -> Readings:
-        taps = list(taps)
-        if not taps:
-            return {}
-        other = self.prompts.paired()
-        if (twins := self._twins({tap.position for tap in taps})) is not None:
-            return {tap: values[twins] for tap, values in self.clean(taps).items()}
-        shared = int((other.right_padded_ids == other.right_padded_ids[0]).all(0).cumprod(0).sum())
-        header_length = min(self._header_length, shared, int(other.lengths.min()) - 1)
-        return BatchRun(self.adapter, other, Batch(np.arange(len(other)), header_length), self._passes).clean(taps)
-
-    def _twins(self, positions: set[Any]) -> Tensor | None:
-        """For each example, the row of this batch that is its counterfactual, if every example has one."""
-        own, other = prompt_codes(self.prompts)
-        row_of = np.full(2 * len(own), -1)
-        row_of[own] = np.arange(len(own))
-        twins = torch.from_numpy(row_of[other])
-        located = ((self.prompts.marks(name)[twins], self.prompts.paired().marks(name)) for name in positions)
-        return twins if (twins >= 0).all() and all(torch.equal(*pair) for pair in located) else None
-
-    def score(self, variants: Variants, metrics: tuple[str, ...], means: Readings) -> dict[str, Tensor]:
-        return self._run.score(resolve(variants, self, means), Targets.of(self.prompts, metrics))
+Task = Callable[[BatchRun], dict[str, Tensor]]
+_USERS_CODE = "it uses a function of your own, which cannot be fingerprinted"
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`values[metric]` is [example, variant], with NaN where a prompt lacks the edited token.
+    """By metric's name. `values` are [example, variant], with NaN where a prompt lacks the edited token.
 
-    `rounding[metric]` is how far rounding alone moved each example's value.
+    `rounding` is how far rounding alone moved each example's value, and `counterfactual` its unedited value there.
     """
 
+    metrics: Sequence[Metric]
     clean: Arrays
     values: Arrays
-    observed: Arrays
-    plain_because: str | None
     rounding: Arrays
+    plain_because: str | None
+    counterfactual: Arrays | None = None
+    observed: Arrays = field(default_factory=dict)
+
+    def only(self, metrics: Sequence[Metric]) -> "Measured":
+        return replace(self, metrics=metrics)
 
 
 @dataclass(frozen=True)
-class _Work:
-    """All that a worker needs for any batch."""
+class Runner:
+    """All that a worker needs to run any batch."""
 
     adapter: Adapter
     prompts: Prompts
+    given: Variant
+    metrics: Sequence[Metric]
     passes: CleanPasses | None
-    task: Callable[[BatchRun], dict[str, Tensor]]
 
-    def __call__(self, batch: Batch) -> Arrays:
+    @property
+    def feeds_tokens(self) -> bool:
+        """Whether any answer or foil that is scored has several tokens."""
+        endings = (ending for metric in self.metrics for ending in metric.endings)
+        return bool(Targets.of(self.prompts, endings).is_fed.any())
+
+    def run(self, batch: Batch) -> BatchRun:
+        examples = torch.from_numpy(batch.rows)
+        prompts, given = self.prompts.take(batch.rows), [write.take(examples) for write in self.given]
+        return BatchRun(self.adapter, prompts, examples, given, self.metrics, self.passes, batch.header_length)
+
+    def do(self, task: Task, batch: Batch) -> Arrays:
         with self.adapter.inference():
-            run = BatchRun(self.adapter, self.prompts, batch, self.passes)
-            return {name: at_least_float32(values).cpu().numpy() for name, values in self.task(run).items()}
+            return {name: at_least_float32(values).cpu().numpy() for name, values in task(self.run(batch)).items()}
 
 
 class Engine:
-    def __init__(self, model: Model, prompts: Prompts, fast: bool = True, job: Job | None = None) -> None:
+    """A model and its prompts. Every run is under the `given` writes."""
+
+    def __init__(
+        self, model: Model, prompts: Prompts, fast: bool = True, job: Job | None = None, given: Variant | None = None
+    ) -> None:
         if not isinstance(prompts, Prompts):
             raise LensError(f"expected Prompts, not a {type(prompts).__name__}; see Prompts.from_frame")
-        self.adapter, self.prompts, self.job = adapt(model), prompts, job or Job()
-        self.examples, self.fast = torch.arange(len(prompts)), fast
+        self.adapter, self.prompts, self.fast = adapt(model), prompts, fast
+        self.job, self.given = job or Job(), given or []
         _check_fit(self.adapter, prompts)
         if self.job.distributed:
             self.adapter.check_portable()
@@ -115,134 +100,160 @@ class Engine:
         if self.adapter.has_own_hooks:
             self.plain_because = "the model has hooks attached, which expect its ordinary layout"
 
+    def on(self, prompts: Prompts) -> "Engine":
+        """The same model, job and path, for other prompts."""
+        engine = Engine(self.adapter.model, prompts, self.fast, self.job, self.given)
+        engine.adapter, engine.plain_because = self.adapter, self.plain_because
+        return engine
+
     @cached_property
-    def _plan(self) -> list[Batch]:
+    def plan(self) -> list[Batch]:
         return plan_batches(self.adapter, self.prompts, self.plain_because is None)
 
+    def runner(self, metrics: Sequence[Metric] = ()) -> Runner:
+        passes = None if self.plain_because else CleanPasses(self.adapter)
+        return Runner(self.adapter, replace(self.prompts, texts=None, columns=None), self.given, metrics, passes)
+
     @contextmanager
-    def running(self, kind: str, **settings: Any) -> Iterator[bool]:
+    def running(self, kind: str, content: Any = None, **settings: Any) -> Iterator[bool]:
+        """Hold the job for one run, which `settings` describe. `content` is its edits, metrics and the like."""
+        if self.job.distributed and fingerprint(content, self.given) is None:
+            raise LensError(f"this run can't go to workers, because {_USERS_CODE}; use one process")
+
         def identity() -> dict[str, Any]:
-            return {**settings, **self.adapter.identity(), "data": self.prompts.fingerprint(), "fast": self.fast}
+            edits = fingerprint(content, self.given)
+            own = {"edits": edits} if edits else {"unrepeatable": _USERS_CODE}
+            return {**settings, **own, **self.adapter.identity(), "data": self.prompts.fingerprint(), "fast": self.fast}
 
         with self.job.running(kind, identity) as whole_run:
             yield whole_run
 
-    def _shards(self, label: str, task: Callable[[BatchRun], dict[str, Tensor]], key: Any) -> list[Arrays]:
-        passes = None if self.plain_because else CleanPasses(self.adapter)
-        work = _Work(self.adapter, replace(self.prompts, texts=None, columns=None), passes, task)
-        if self.job.folder and key is not None:
-            rows = digest(*(batch.rows for batch in self._plan))
-            key = digest(key, rows, self.prompts.fingerprint(), self.adapter.describe(), passes is None)
-        return self.job.map(label, work, self._plan, key)
+    def _shards(self, label: str, task: Task, key: Any, metrics: Sequence[Metric]) -> list[Arrays]:
+        """`key` is all that `task` depends on. With None, nothing is saved."""
+        runner = self.runner(metrics)
+        content = fingerprint(key, metrics, self.given) if self.job.folder and key is not None else None
+        if content is not None:
+            rows = digest(*(batch.rows for batch in self.plan))
+            content = digest(content, rows, self.prompts.fingerprint(), self.adapter.describe(), runner.passes is None)
+        return self.job.map(label, partial(runner.do, task), self.plan, content)
 
-    def per_example(self, label: str, task: Callable[[BatchRun], dict[str, Tensor]], key: Any = None) -> Arrays:
+    def per_example(self, label: str, task: Task, key: Any = None, metrics: Sequence[Metric] = ()) -> Arrays:
         """Run `task` on each batch, and put its [example, ...] results in the prompts' order."""
-        shards = self._shards(label, task, key)
-        order = np.concatenate([batch.rows for batch in self._plan]).argsort()
-        return {name: np.concatenate([shard[name] for shard in shards])[order] for name in shards[0]}
+        shards = self._shards(label, task, key, metrics)
+        order = np.concatenate([batch.rows for batch in self.plan]).argsort()
+        return {name: np.concatenate([shard.pop(name) for shard in shards])[order] for name in list(shards[0])}
 
-    def clean(self, taps: Iterable[Tap]) -> Readings:
+    def total(self, label: str, task: Task, key: object, prompts: Prompts | None = None) -> dict[str, Tensor]:
+        """The sum of `task` over the batches of these prompts, or of the other `prompts`."""
+        if prompts is not None and any(write.change.per_example for write in self.given):
+            raise LensError("the given recipe has values for each prompt, so reference prompts can't run under it")
+        engine = self if prompts is None else self.on(prompts)
+        totals: dict[str, Tensor] = {}
+        # Without a folder or workers, each batch's sums are added at once, and never all held.
+        if not self.job.folder and not self.job.distributed:
+            task = partial(_add_into, totals, task)
+        for shard in engine._shards(label, task, key, ()):
+            _add_into(totals, lambda arrays: {name: torch.tensor(array) for name, array in arrays.items()}, shard)
+        return totals
+
+    def read(self, taps: Iterable[Tap]) -> Readings:
         """Each tap as [example, token, ...], for all the prompts."""
         taps = list(dict.fromkeys(taps))
-        counts = [int(self.prompts.marks(tap.position).sum(1).max()) for tap in taps]
-        task = partial(_readings, taps, counts, self.prompts.right_padded_ids.shape[1])
-        arrays = self.per_example("reading", task, taps) if taps else {}
+        self._check_taps(taps)
+        counts = [int(self.prompts.counts(tap.position).max()) for tap in taps]
+        arrays = self.per_example("reading", partial(_readings, taps, counts, self.prompts.width), taps) if taps else {}
         return {tap: torch.from_numpy(arrays[str(number)]) for number, tap in enumerate(taps)}
 
-    def counterfactual(self, taps: Iterable[Tap]) -> Readings:
-        taps = list(taps)
-        return Engine(self.adapter.model, self.prompts.paired()).clean(taps) if taps else {}
+    def read_counterfactual(self, taps: Sequence[Tap]) -> Readings:
+        return self.on(self.prompts.paired()).read(taps)
 
-    def means(self, edits: Iterable[Edit]) -> Readings:
-        """For each edit that needs it, the mean over every token that its position covers in any prompt."""
-        taps = list(dict.fromkeys(edit.tap for edit in edits if edit.mode == "mean"))
-        shards = self._shards("means", partial(_sums, taps), taps) if taps else []
-        totals = {tap: sum(shard[str(number)] for shard in shards) for number, tap in enumerate(taps)}
-        return {
-            tap: torch.as_tensor(total)[None, None] / _real_tokens(self.prompts, tap).sum()
-            for tap, total in totals.items()
-        }
+    def _check_taps(self, taps: Iterable[Tap]) -> None:
+        for tap in dict.fromkeys(taps):
+            tap.site.hook_name(self.adapter, tap.layer)
+            self.prompts.counts(tap.position)
+
+    def _prepare(self, edits: Sequence[Edit]) -> dict[Baseline, Baseline]:
+        """Check the edits, and do their baselines' work on all the prompts."""
+        self._check_taps(tap for edit in edits for tap in edit.taps())
+        needs = needs_by_baseline(edits)
+        for baseline, taps in needs.items():
+            for tap in taps:
+                baseline.check(self.prompts, tap)
+        return {baseline: baseline.prepared(self, taps) for baseline, taps in needs.items()}
+
+    def resolve(self, edits: Sequence[Edit]) -> Variant:
+        """The edits' writes for all the prompts, as a recipe holds them."""
+        values = fetch(edits, self._prepare(edits), self)
+        supplies = Supplies(self.adapter, self.prompts, torch.arange(len(self.prompts)), values)
+        return [write for edit in edits for write in edit.writes(supplies)]
 
     def measure(
         self,
         variants: Variants,
-        metrics: tuple[str, ...],
-        observe: Callable[[BatchRun], dict[str, Tensor]] | None = None,
+        metrics: Sequence[Metric],
+        observe: partial | None = None,
+        with_counterfactual: bool = False,
+        restoring: bool = False,
     ) -> Measured:
-        """Each variant's joint effect. `observe` reads what else is wanted from the same clean pass."""
-        check_range(
-            "examples × variants × metrics", len(self.prompts) * len(variants) * len(metrics), 1, limits.EFFECTS
-        )
+        """Each variant's joint effect. `observe` reads what else is wanted from the same clean pass.
+
+        When `restoring`, the prompts and their counterfactuals have been swapped.
+        """
+        size = len(self.prompts) * max(1, len(variants)) * len(metrics)
+        check_range("examples × variants × metrics", size, 1, limits.EFFECTS)
         edits = [edit for variant in variants for edit in variant]
-        for edit in dict.fromkeys(replace(edit, heads=None) for edit in edits):
-            edit.check(self.adapter, self.prompts)
-        self._check_against_plain(variants, metrics)
-        task = partial(_score, [(), [NUDGE], *variants], metrics, self.means(edits), observe)
-        # A function has no fingerprint.
-        key = None if any(edit.change for edit in edits) else (repr(variants), metrics, observe is None)
-        arrays = self.per_example("sweep", task, key)
-        scores = {metric: arrays.pop(metric) for metric in metrics}
+        prepared = self._prepare(edits)
+        if self.leaves_fast_path(variants, metrics, prepared):
+            prepared = self._prepare(edits)
+        # Where the counterfactual runs anyway, its metric comes almost free.
+        with_counterfactual = with_counterfactual or restoring or COUNTERFACTUAL in prepared
+        task = partial(_score, [[NUDGE], *variants], prepared, observe, with_counterfactual, restoring)
+        key = (variants, observe and observe.args, with_counterfactual, restoring)
+        arrays = self.per_example("sweep", task, key, metrics)
+
+        scores = {metric.name: arrays.pop(f"metric {metric.name}") for metric in metrics}
         check_finite(scores, self.adapter)
-        clean = {metric: score[:, 0] for metric, score in scores.items()}
-        rounding = {metric: np.abs(score[:, 1] - score[:, 0]) for metric, score in scores.items()}
-        values = {metric: score[:, 2:] for metric, score in scores.items()}
+        for metric in metrics:
+            if metric.divergence and not restoring:
+                scores[metric.name][:, 0] = 0
+        values = {name: score[:, 2 : 2 + len(variants)] for name, score in scores.items()}
         for column, variant in enumerate(variants):
-            for position in {edit.position for edit in variant if isinstance(edit.position, FromEnd)}:
+            for position in _positions_that_some_lack(variant):
                 for value in values.values():
                     value[~self.prompts.has(position).numpy(), column] = np.nan
-        return Measured(clean, values, arrays, self.plain_because, rounding)
+        return Measured(
+            metrics,
+            clean={name: score[:, 0] for name, score in scores.items()},
+            values=values,
+            rounding={name: np.abs(score[:, 1] - score[:, 0]) for name, score in scores.items()},
+            plain_because=self.plain_because,
+            counterfactual={name: score[:, -1] for name, score in scores.items()} if with_counterfactual else None,
+            observed=arrays,
+        )
 
-    def _check_against_plain(self, variants: Variants, metrics: tuple[str, ...]) -> None:
-        """Compare a no-op and a few variants on two examples, and leave the fast path if they disagree."""
+    def leaves_fast_path(
+        self, variants: Variants, metrics: Sequence[Metric], prepared: dict[Baseline, Baseline]
+    ) -> bool:
+        """Compare the two paths on the longest prompt and another, and leave the fast one if they disagree."""
         if self.plain_because:
-            return
+            return False
         longest = int(self.prompts.lengths.argmax())
-        batch = next(batch for batch in self._plan if longest in batch.rows)
+        batch = next(batch for batch in self.plan if longest in batch.rows)
         rows = list(dict.fromkeys([longest, int(batch.rows[0]), int(batch.rows[-1])]))[:2]
-        chosen = [(), *_spread(variants)]
-        metric = "logit_diff" if "logit_diff" in metrics else "logprob"
-
-        def run(rows: list[int], passes: CleanPasses | None = None) -> BatchRun:
-            return BatchRun(self.adapter, self.prompts, Batch(np.array(rows), batch.header_length), passes)
-
-        def scores(run: BatchRun) -> Tensor:
-            return run.score(chosen, (metric,), means)[metric]
-
-        def own_noise() -> float:
-            """How far the plain path moves when the embeddings change in their last bit, so that all rounds anew."""
-            with self.adapter.hooked([(self.adapter.hook_name("resid_pre", 0), nudge)]):
-                return float((scores(run(rows)) - plain).abs().max())
-
-        with self.adapter.inference():
-            # Any fixed vector serves as the mean here.
-            taps = (edit.tap for variant in chosen for edit in variant if edit.mode == "mean")
-            means = {tap: values[:1, -1:] / 2 for tap, values in run(rows[:1]).clean(taps).items()}
-            plain = scores(run(rows))
-            gaps = (scores(run(rows, CleanPasses(self.adapter))) - plain).abs()
-            gap, rounding = float(gaps.max()), _ROUNDING[self.adapter.dtype.itemsize] * max(1, float(plain.abs().max()))
-            if gap <= rounding:
-                return
-            noise = own_noise()
-        if not gap <= 10 * noise:
-            self.plain_because = f"the fast sweep differed from it by {gap:.2g} in this model"
-            del self._plan
-            warnings.warn(f"taking the plain path, because {self.plain_because}", stacklevel=2)
-
-
-def nudge(resid: Tensor, example: object = None, hook: object = None) -> Tensor:
-    """Changes the embedding in its last bit, so that all that follows rounds anew."""
-    return resid * (1 + torch.finfo(resid.dtype).eps)
-
-
-NUDGE = Edit("transform", "resid", 0, change=nudge)
-
-
-def _spread(variants: Variants) -> list[Sequence[Edit]]:
-    """An early variant, which passes through most layers, and one from the middle of each kind."""
-    kinds: dict[Any, list[Sequence[Edit]]] = {}
-    for variant in filter(None, variants):
-        kinds.setdefault((variant[0].mode, variant[0].component), []).append(variant)
-    return [variants[0], *(alike[len(alike) // 2] for alike in kinds.values())][: _CHECKED_VARIANTS + 1]
+        # The default metric is in nats, as the tolerance is. Without answers, any token serves.
+        has_contrast = self.prompts.foils is not None and any("foils" in metric.endings for metric in metrics)
+        runner = self.runner([NAMED["logit_diff" if has_contrast else "logprob"]])
+        if not self.prompts.has_answers:
+            any_token = torch.zeros(len(self.prompts), 1, dtype=torch.long)
+            runner = replace(runner, prompts=replace(runner.prompts, answers=any_token))
+        few = Batch(np.array(rows), batch.header_length)
+        gap = SelfCheck(runner.run(few), replace(runner, passes=None).run(few), prepared).disagreement(variants)
+        if gap is None:
+            return False
+        self.plain_because = f"the fast sweep differed from it by {gap:.2g} in this model"
+        del self.plan
+        warnings.warn(f"taking the plain path, because {self.plain_because}", stacklevel=2)
+        return True
 
 
 def check_finite(scores: Arrays, adapter: Adapter) -> None:
@@ -254,41 +265,48 @@ def check_finite(scores: Arrays, adapter: Adapter) -> None:
 
 def _check_fit(adapter: Adapter, prompts: Prompts) -> None:
     outputs = len(adapter.unembedding()[1])
-    if int(prompts.lengths.max()) > adapter.n_ctx:
-        raise LensError(f"a prompt has {int(prompts.lengths.max())} tokens; the model's context holds {adapter.n_ctx}")
-    if int(prompts.right_padded_ids.max()) >= adapter.d_vocab:
+    if prompts.width > adapter.n_ctx:
+        raise LensError(f"a prompt has {prompts.width} tokens; the model's context holds {adapter.n_ctx}")
+    if prompts.largest_token >= adapter.d_vocab:
         raise LensError("these prompts have tokens that the model lacks; were they made for another model?")
-    if max(int(ids.max()) for ids in (prompts.answers, prompts.foils) if ids is not None) >= outputs:
+    if any((ids >= outputs).any() for ids in (prompts.answers, prompts.foils) if ids is not None):
         hint = "; LNF.from_model(model).to_model() gives it two" if outputs == 1 else ""
         raise LensError(f"an answer is beyond the model's {outputs} output logit(s){hint}")
 
 
-def _readings(taps: list[Tap], counts: list[int], width: int, run: BatchRun) -> dict[str, Tensor]:
+def _positions_that_some_lack(variant: Sequence[Edit]) -> set[FromEnd]:
+    return {tap.position for edit in variant for tap in edit.taps() if isinstance(tap.position, FromEnd)}
+
+
+def _add_into(totals: dict[str, Tensor], task: Callable[[Any], dict[str, Tensor]], batch: Any) -> dict[str, Tensor]:
+    for name, values in task(batch).items():
+        totals[name] = totals.get(name, 0) + values
+    return {}
+
+
+def _readings(taps: list[Tap], counts: list[int], width: int, batch: BatchRun) -> dict[str, Tensor]:
     """Every batch's readings in the same shape."""
-    readings, shaped = run.clean(taps), {}
+    readings, shaped = batch.read(taps), {}
     for number, (tap, count) in enumerate(zip(taps, counts, strict=True)):
         values = aligned(readings[tap], count)
-        padding = (0, width - values.shape[-1] if tap.site == "pattern" else 0)
-        shaped[str(number)] = torch.nn.functional.pad(values, padding)
+        missing_keys = width - values.shape[-1] if tap.site == PATTERN else 0
+        shaped[str(number)] = torch.nn.functional.pad(values, (0, missing_keys))
     return shaped
-
-
-def _real_tokens(prompts: Prompts, tap: Tap) -> Bool[Tensor, "example token"]:
-    return span_weights(prompts.marks(tap.position)) & prompts.has(tap.position)[:, None]
-
-
-def _sums(taps: list[Tap], run: BatchRun) -> dict[str, Tensor]:
-    readings = run.clean(taps)
-    return {
-        str(number): readings[tap][_real_tokens(run.prompts, tap)].double().sum(0) for number, tap in enumerate(taps)
-    }
 
 
 def _score(
     variants: Variants,
-    metrics: tuple[str, ...],
-    means: Readings,
-    observe: Callable[[BatchRun], dict[str, Tensor]] | None,
-    run: BatchRun,
+    prepared: dict[Baseline, Baseline],
+    observe: Task | None,
+    with_counterfactual: bool,
+    restoring: bool,
+    batch: BatchRun,
 ) -> dict[str, Tensor]:
-    return run.score(variants, metrics, means) | (observe(run) if observe else {})
+    """A variant at a token that no prompt of this batch has is not run, and takes the unedited run's column."""
+    longest = batch.prompts.width
+    is_run = [all(position.tokens <= longest for position in _positions_that_some_lack(each)) for each in variants]
+    present = [variant for variant, run in zip(variants, is_run, strict=True) if run]
+    scores = batch.score(batch.resolve(present, prepared), with_counterfactual, restoring)
+    columns = [0, *(np.cumsum(is_run) * is_run).tolist(), *([-1] if with_counterfactual else [])]
+    results = {f"metric {name}": values.cpu()[:, columns] for name, values in scores.items()}
+    return results | (observe(batch) if observe else {})

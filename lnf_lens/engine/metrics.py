@@ -1,95 +1,185 @@
-"""The five metrics, from the logits at the places where an answer or a foil is scored."""
+"""The metrics. To add one, write its class here and list it in `NAMED`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
 
-import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from lnf_lens.choices import METRICS
+from lnf_lens.engine.readout import Readout, Scores
 from lnf_lens.errors import LensError, check_choice
-from lnf_lens.prompts.endings import NO_TOKEN
 from lnf_lens.prompts.prompts import Prompts
 
 
-def choose_metrics(prompts: Prompts, metric: str | Sequence[str] | None) -> tuple[str, ...]:
-    if metric is None:
-        return ("logprob" if prompts.foils is None else "logit_diff",)
-    metrics = tuple(dict.fromkeys([metric] if isinstance(metric, str) else metric))
-    for name in metrics or [None]:
-        check_choice("metric", name, METRICS)
-    if "logit_diff" in metrics and prompts.foils is None:
-        raise LensError("logit_diff needs a contrasting answer; add a column 'foil', or use logprob")
-    if "logit" in metrics and prompts.answers.shape[1] > 1:
-        example = int((prompts.answers[:, 1] != NO_TOKEN).nonzero()[0])
-        raise LensError(f"logit needs one-token answers, and example {example} has a longer one; use logprob")
-    return metrics
+@dataclass(frozen=True)
+class Metric(ABC):
+    name: str
+    # The endings whose tokens must be fed after the prompt.
+    endings: ClassVar[tuple[str, ...]] = ()
+    # A divergence is zero on the clean run, and grows with the damage. Other metrics fall with it.
+    divergence: ClassVar[bool] = False
+    differentiable: ClassVar[bool] = True
+
+    @abstractmethod
+    def score(self, readout: Readout) -> Scores: ...
+
+    def check(self, prompts: Prompts) -> None:
+        """Raise if these prompts lack what the metric needs."""
+        if self.endings and not prompts.has_answers:
+            raise LensError(f"{self.name} needs an answer for each prompt; add a column 'answer', or use kl")
+
+    @property
+    def sign(self) -> int:
+        """drop = sign × (clean − intervened)."""
+        return -1 if self.divergence else 1
 
 
-def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+class LogProb(Metric):
+    endings = ("answers",)
+
+    def score(self, readout: Readout) -> Scores:
+        return readout.logprob("answers")
 
 
-class Readout(NamedTuple):
-    """What the metrics need of the logits. An entry that `Targets` doesn't ask for may hold any finite number."""
+class Prob(LogProb):
+    def score(self, readout: Readout) -> Scores:
+        return readout.logprob("answers").exp()
 
-    answer: Float[Tensor, "example variant slot"]
-    foil: Float[Tensor, "example variant slot"]
-    log_normaliser: Float[Tensor, "example variant slot"]
-    top: Int[Tensor, "example variant slot"]
+
+class Logit(Metric):
+    endings = ("answers",)
+
+    def score(self, readout: Readout) -> Scores:
+        return readout.unnormalised_logprob("answers")
+
+    def check(self, prompts: Prompts) -> None:
+        super().check(prompts)
+        if prompts.answers.shape[1] > 1:
+            example = int((prompts.answers[:, -1] >= 0).nonzero()[0])
+            raise LensError(f"logit needs one-token answers, and example {example} has more; use logprob")
+
+
+class LogitDiff(Metric):
+    endings = ("answers", "foils")
+
+    def score(self, readout: Readout) -> Scores:
+        return readout.unnormalised_logprob("answers") - readout.unnormalised_logprob("foils")
+
+    def check(self, prompts: Prompts) -> None:
+        super().check(prompts)
+        if prompts.foils is None:
+            raise LensError(f"{self.name} needs a contrasting answer; add a column 'foil', or use logprob")
+
+
+class ProbDiff(LogitDiff):
+    def score(self, readout: Readout) -> Scores:
+        return readout.logprob("answers").exp() - readout.logprob("foils").exp()
+
+
+class Accuracy(Metric):
+    endings = ("answers", "foils")
+    differentiable = False
+
+    def score(self, readout: Readout) -> Scores:
+        if "foils" in readout.targets.endings:
+            right = readout.unnormalised_logprob("answers") > readout.unnormalised_logprob("foils")
+        else:
+            right = readout.is_greedy("answers")
+        return right.to(readout.logits.vectors.dtype)
+
+
+class KL(Metric):
+    """KL(clean ‖ intervened) of the next token."""
+
+    divergence = True
+
+    def score(self, readout: Readout) -> Scores:
+        def divergence(logits: Float[Tensor, "example variant vocab"], examples: slice) -> Scores:
+            clean = readout.clean.logprobs[examples]
+            log_ratios = clean[:, None] - logits.log_softmax(-1)
+            return (log_ratios @ clean.exp()[..., None])[..., 0]
+
+        return readout.of_whole_vocabulary(divergence).clamp(min=0)
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The token scored at each slot.
+class UsersMetric(Metric):
+    """`function(logits, clean_logits, example)`, of rows [row, vocab] at the prompt's last token, gives [row]."""
 
-    Slot 0 is the prompt's last token, where both first tokens are scored. The answer's other tokens follow, and then
-    the foil's. Each later slot is fed the token before its own (teacher forcing).
-    """
+    function: Callable[..., Tensor]
 
-    metrics: tuple[str, ...]
-    answer: Int[Tensor, "example slot"]
-    foil: Int[Tensor, "example slot"]
-    fed: Int[Tensor, "example slot"]
+    def score(self, readout: Readout) -> Scores:
+        def by_row(logits: Float[Tensor, "example variant vocab"], examples: slice) -> Scores:
+            clean = readout.clean.whole[examples, None].expand_as(logits)
+            example = readout.examples[examples].repeat_interleave(logits.shape[1]).to(logits.device)
+            version = clean._version
+            scores = self.function(logits.flatten(0, 1), clean.flatten(0, 1), example)
+            if clean._version != version:
+                raise LensError(f"the metric {self.name} changed clean_logits in place; work on a copy")
+            return self._checked(scores, example).to(logits).view(logits.shape[:2])
 
-    @classmethod
-    def of(cls, prompts: Prompts, metrics: tuple[str, ...]) -> "Targets":
-        contrast = prompts.foils is not None and not {"logit_diff", "accuracy"}.isdisjoint(metrics)
-        foils = prompts.foils if contrast and prompts.foils is not None else torch.full((len(prompts), 1), NO_TOKEN)
-        answer_length, foil_length = ((ids != NO_TOKEN).sum(1, keepdim=True) for ids in (prompts.answers, foils))
-        slot = torch.arange(int((answer_length + (foil_length - 1).clamp(min=0)).max())).expand(len(prompts), -1)
-        in_answer = slot < answer_length
-        foil_index = torch.where(in_answer, torch.where(slot == 0, 0, -1), slot - answer_length + 1)
-        answer, foil = _pick(prompts.answers, slot), _pick(foils, foil_index)
-        fed = torch.where(in_answer, _pick(prompts.answers, slot - 1), _pick(foils, foil_index - 1))
-        return cls(metrics, answer, foil, fed.masked_fill((answer == NO_TOKEN) & (foil == NO_TOKEN), NO_TOKEN))
+        return readout.of_whole_vocabulary(by_row)
 
-    @property
-    def needs_top(self) -> bool:
-        return "accuracy" in self.metrics and bool((self.foil == NO_TOKEN).all())
-
-    @property
-    def needs_vocabulary(self) -> Bool[Tensor, "example slot"]:
-        """Where two columns of the logits are not enough. In a difference, slot 0's normaliser cancels."""
-        scored = (self.answer != NO_TOKEN) | (self.foil != NO_TOKEN)
-        if not self.needs_top and {"logprob", "prob"}.isdisjoint(self.metrics):
-            scored[:, 0] = False
-        return scored
-
-    def score(self, readout: Readout) -> dict[str, Float[Tensor, "example variant"]]:
-        answer, foil, log_normaliser, top = (part.cpu() for part in readout)
-        in_answer, in_foil = (self.answer != NO_TOKEN)[:, None], (self.foil != NO_TOKEN)[:, None]
-        # The two come from separate products, whose rounding could put a probability above 1.
-        logprob = (answer - log_normaliser).clamp(max=0).where(in_answer, 0).sum(-1)
-        normalisers = log_normaliser * (in_answer.to(answer.dtype) - in_foil.to(answer.dtype))
-        logit_diff = (answer.where(in_answer, 0) - foil.where(in_foil, 0) - normalisers).sum(-1)
-        right = ((top == self.answer[:, None]) | ~in_answer).all(-1) if self.needs_top else logit_diff > 0
-        values = (logit_diff, logprob, logprob.exp(), answer[..., 0], right.to(answer.dtype))
-        return {name: value for name, value in zip(METRICS, values, strict=True) if name in self.metrics}
+    def _checked(self, scores: object, example: Tensor) -> Tensor:
+        if not isinstance(scores, Tensor) or scores.shape != example.shape:
+            found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+            raise LensError(
+                f"the metric {self.name} must return a tensor of shape [row], {[len(example)]}, not {found}"
+            )
+        if not scores.isfinite().all():
+            bad = int(example[~scores.isfinite().to(example.device)][0])
+            raise LensError(f"the metric {self.name} returned NaN or an infinity for example {bad}")
+        # A view would keep all of the logits in memory.
+        return scores.clone()
 
 
-def _pick(tokens: Int[Tensor, "example token"], index: Int[Tensor, "example slot"]) -> Int[Tensor, "example slot"]:
-    inside = (index >= 0) & (index < tokens.shape[1])
-    return tokens.gather(1, index * inside).masked_fill(~inside, NO_TOKEN)
+_BUILT_IN = [
+    LogitDiff("logit_diff"),
+    LogProb("logprob"),
+    Prob("prob"),
+    ProbDiff("prob_diff"),
+    Logit("logit"),
+    Accuracy("accuracy"),
+    KL("kl"),
+]
+NAMED = {metric.name: metric for metric in _BUILT_IN}
+
+MetricLike: TypeAlias = str | Metric | Callable[..., Tensor]
+Metrics: TypeAlias = MetricLike | Iterable[MetricLike] | None
+
+
+def choose_metrics(prompts: Prompts, metric: Metrics) -> tuple[Metric, ...]:
+    """The metrics that a user asked for, each checked against the prompts and under a name of its own."""
+    if metric is None:
+        metric = "logprob" if prompts.foils is None else "logit_diff"
+    wanted = list(metric) if isinstance(metric, Iterable) and not isinstance(metric, str) else [metric]
+    if not wanted:
+        raise LensError("no metric was chosen")
+    chosen: dict[str, Metric] = {}
+    for each in dict.fromkeys(map(_as_metric, wanted)):
+        each.check(prompts)
+        while each.name in chosen or NAMED.get(each.name, each) != each:
+            each = replace(each, name=f"my_{each.name}")
+        chosen[each.name] = each
+    return tuple(chosen.values())
+
+
+def choose_metric(prompts: Prompts, metric: MetricLike | None, differentiable: bool = False) -> Metric:
+    chosen, *others = choose_metrics(prompts, metric)
+    if others:
+        raise LensError(f"give one metric here, not {1 + len(others)}")
+    if differentiable and not chosen.differentiable:
+        raise LensError(f"{chosen.name} has no gradient; use logit_diff, logprob, prob_diff or kl")
+    return chosen
+
+
+def _as_metric(metric: object) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
+    if callable(metric):
+        name = getattr(metric, "__name__", "")
+        return UsersMetric(name if name.isidentifier() else "custom", metric)
+    check_choice("metric", metric, NAMED)
+    return NAMED[str(metric)]

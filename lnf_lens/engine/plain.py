@@ -8,68 +8,64 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lnf_lens.engine.metrics import Readout, Targets, at_least_float32
-from lnf_lens.engine.readout import wide_logits
-from lnf_lens.engine.recipe import Recipe
-from lnf_lens.engine.writes import Layout, Tap, Variant, check_fired, read
+from lnf_lens.engine.layout import Layout, Readings, read
+from lnf_lens.engine.logits import Logits, at_least_float32, wide_logits
+from lnf_lens.engine.sites import Tap
+from lnf_lens.engine.targets import Targets
+from lnf_lens.engine.write_hooks import WriteHooks
+from lnf_lens.engine.writes import Variant, check_fired
 from lnf_lens.models.adapter import Adapter, Hook
 from lnf_lens.prompts.endings import NO_TOKEN
 from lnf_lens.prompts.prompts import Prompts
 
 
 class PlainRun:
-    def __init__(self, adapter: Adapter, prompts: Prompts) -> None:
-        self.adapter, self.prompts = adapter, prompts
+    """One batch on the plain path. The `standing` writes act in every pass."""
 
-    def score(self, variants: Sequence[Variant], targets: Targets) -> dict[str, Float[Tensor, "example variant"]]:
-        return self.score_hooks([Recipe(self.adapter, self.prompts, writes).hooks() for writes in variants], targets)
+    variants_at_once = 1
 
-    def score_hooks(
-        self, hook_lists: Sequence[Sequence[Hook]], targets: Targets
-    ) -> dict[str, Float[Tensor, "example variant"]]:
-        readouts = []
-        for hooks in hook_lists:
-            with self.adapter.hooked(hooks), wide_logits(self.adapter):
-                logits = at_least_float32(self._slot_logits(targets))
-            chosen = (
-                logits.gather(2, ids.clamp(min=0)[..., None].to(logits.device))[..., 0]
-                for ids in (targets.answer, targets.foil)
-            )
-            readouts.append((*chosen, logits.logsumexp(2), logits.argmax(2)))
-        return targets.score(Readout(*(torch.stack(parts, dim=1) for parts in zip(*readouts, strict=True))))
+    def __init__(self, adapter: Adapter, prompts: Prompts, targets: Targets, standing: Variant) -> None:
+        self._adapter, self._prompts, self._targets, self._standing = adapter, prompts, targets, standing
 
-    def _slot_logits(self, targets: Targets) -> Float[Tensor, "example slot vocab"]:
-        prompts = self.prompts
-        logits = self._continued(prompts.answers)
-        slot = torch.arange(targets.answer.shape[1]).expand_as(targets.answer)
-        if (targets.foil[:, 1:] != NO_TOKEN).any():
-            assert prompts.foils is not None
-            answer_length = (prompts.answers != NO_TOKEN).sum(1, keepdim=True)
-            slot = torch.where(slot < answer_length, slot, slot - answer_length + 1 + logits.shape[1])
-            logits = torch.cat([logits, self._continued(prompts.foils)], dim=1)
-        return logits[torch.arange(len(prompts))[:, None], slot.clamp(max=logits.shape[1] - 1)]
+    def _hooks(self, writes: Variant) -> list[Hook]:
+        return WriteHooks(self._adapter, self._prompts, [*self._standing, *writes]).hooks()
 
-    def _continued(self, ending: Int[Tensor, "example token"]) -> Float[Tensor, "example token vocab"]:
-        """The logits that predict each token of `ending`."""
-        fed = ending[:, 1:] != NO_TOKEN
-        tokens = torch.cat([self.prompts.tokens, ending[:, :-1].where(fed, self.prompts.pad_id)], dim=1)
-        return self.adapter.last_logits(tokens, torch.cat([self.prompts.mask, fed], dim=1), ending.shape[1])
+    def logits(self, variants: Sequence[Variant], own_hooks: Sequence[Hook] = ()) -> Logits:
+        by_variant = []
+        for writes in variants:
+            with self._adapter.hooked([*self._hooks(writes), *own_hooks]), wide_logits(self._adapter):
+                by_variant.append(self._slot_logits())
+        return Logits(at_least_float32(torch.stack(by_variant, dim=1)))
 
-    def read(self, taps: Sequence[Tap], variants: Sequence[Variant] = ([],)) -> dict[Tap, Tensor]:
+    def _slot_logits(self) -> Float[Tensor, "example slot vocab"]:
+        """One pass for each branch of the answers' tree."""
+        branches, branch_of_slot = self._targets.branches()
+        by_branch = torch.stack([self._continued(fed) for fed in branches.unbind(1)], dim=1)
+        examples = torch.arange(len(branches))[:, None]
+        return by_branch[examples, branch_of_slot, self._targets.depth]
+
+    def _continued(self, fed: Int[Tensor, "example token"]) -> Float[Tensor, "example token+1 vocab"]:
+        """The logits at the prompt's last token, and at each token fed after it."""
+        prompts, is_real = self._prompts, fed != NO_TOKEN
+        tokens = torch.cat([prompts.tokens, fed.where(is_real, prompts.pad_id)], dim=1)
+        return self._adapter.last_logits(tokens, torch.cat([prompts.mask, is_real], dim=1), 1 + fed.shape[1])
+
+    def read(self, taps: Sequence[Tap], variants: Sequence[Variant]) -> dict[Tap, Tensor]:
         """Each tap as [example, variant, token, ...]."""
-        prompts, adapter = self.prompts, self.adapter
-        names = {tap: adapter.hook_name(tap.site, tap.layer) for tap in taps}
-        passes: list[dict[Tap, Tensor]] = []
+        passes = [self._read_once(taps, writes) for writes in variants]
+        return {tap: torch.stack([seen[tap] for seen in passes], dim=1) for tap in taps}
+
+    def _read_once(self, taps: Sequence[Tap], writes: Variant) -> Readings:
+        adapter, prompts = self._adapter, self._prompts
+        tokens = torch.arange(prompts.tokens.shape[1]) - prompts.padding[:, None]
+        names = {tap: tap.site.hook_name(adapter, tap.layer) for tap in taps}
+        seen: Readings = {}
 
         def record(tap: Tap, activation: Tensor, hook: Any) -> None:
-            layout = Layout.shifted(prompts.padding)
-            passes[-1][tap] = read(activation, tap.site, prompts.marks(tap.position), layout)
+            seen[tap] = read(activation, tap, Layout(prompts, tokens, tokens))
 
         readers = [(name, partial(record, tap)) for tap, name in names.items()]
-        for writes in variants:
-            passes.append({})
-            with adapter.hooked([*Recipe(adapter, prompts, writes).hooks(), *readers]):
-                adapter.last_logits(prompts.tokens, prompts.mask, 1)
-            for tap in taps:
-                check_fired([names[tap]], [names[tap]] if tap in passes[-1] else [])
-        return {tap: torch.stack([seen[tap] for seen in passes], dim=1) for tap in taps}
+        with adapter.hooked([*self._hooks(writes), *readers]):
+            adapter.last_logits(prompts.tokens, prompts.mask, 1)
+        check_fired(names.values(), [names[tap] for tap in seen])
+        return seen

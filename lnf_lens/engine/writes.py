@@ -1,129 +1,100 @@
-"""The one place where activations are changed and read, whichever way their tokens are laid out."""
+"""The one place where activations are changed, on either path and in users' recipes.
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+Nothing is changed in place, so gradients flow through every write.
+"""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
+from lnf_lens.engine.changes import Cells, Change
+from lnf_lens.engine.layout import Layout
+from lnf_lens.engine.sites import PATTERN, Tap
 from lnf_lens.errors import LensError
-from lnf_lens.prompts.prompts import Position
+from lnf_lens.prompts.prompts import Prompts
 
 
-class Layout(NamedTuple):
-    """Token t of an example lies at `t + shift` along an activation's position axis.
+class Write(NamedTuple):
+    """A change to one activation, for some `units` (indices of heads or neurons) or for all of it.
 
-    Along an attention pattern's key axis it lies at `t + key_shift` if t is `own_from` or later, and otherwise at `t`.
+    With `onward`, the tokens that follow the prompt are changed too.
     """
 
-    shift: Int[Tensor, " example"]
-    key_shift: Int[Tensor, " example"]
-    own_from: Int[Tensor, " example"]
-
-    @classmethod
-    def shifted(cls, shift: Int[Tensor, " example"], key_shift: Int[Tensor, " example"] | None = None) -> "Layout":
-        return cls(shift, shift if key_shift is None else key_shift, torch.zeros_like(shift))
-
-    def key_columns(self, width: int) -> Int[Tensor, "example pos"]:
-        token = torch.arange(width)
-        return token + self.key_shift[:, None] * (token >= self.own_from[:, None])
-
-
-@dataclass(frozen=True, eq=False)
-class Write:
-    """A change to one hook point at the tokens in `where`, for some `heads` or for the whole activation.
-
-    The activation becomes `change(old, values)`. `values` has the axes [example, token, ...], with a span's tokens
-    aligned at its end; either axis may have length 1. At the site "pattern", the attention to `source` is zeroed.
-    """
-
-    site: str
-    layer: int
-    where: Bool[Tensor, "example pos"]
-    heads: tuple[int, ...] | None = None
-    values: Tensor | None = None
-    change: Callable[[Tensor, Any], Tensor] = lambda old, values: values
-    source: Bool[Tensor, "example pos"] | None = None
+    tap: Tap
+    change: Change
+    units: tuple[int, ...] | None = None
+    onward: bool = False
 
     def take(self, rows: Int[Tensor, " row"]) -> "Write":
-        values = self.values[rows] if self.values is not None and len(self.values) > 1 else self.values
-        source = None if self.source is None else self.source[rows]
-        return replace(self, where=self.where[rows], values=values, source=source)
+        return self._replace(change=self.change.take(rows))
 
-    def apply(self, activation: Tensor, layout: Layout, onward: Int[Tensor, " example"] | None = None) -> None:
-        """Change `activation` in place. With `onward`, every token from that index on is changed too."""
-        size = activation.shape[2 if self.site == "pattern" else 1]
-        rows, tokens = self.where.nonzero(as_tuple=True)
-        from_end = self.where.sum(1).cumsum(0)[rows] - torch.arange(len(rows))
-        slots = tokens + layout.shift[rows]
-        if onward is not None:
-            more_rows, more_slots = (torch.arange(size) >= (onward + layout.shift)[:, None]).nonzero(as_tuple=True)
-            rows, slots = torch.cat([rows, more_rows]), torch.cat([slots, more_slots])
-            from_end = torch.cat([from_end, torch.ones_like(more_rows)])
-        inside = (slots >= 0) & (slots < size)
-        rows, slots, from_end = rows[inside], slots[inside], from_end[inside]
-        if self.heads is not None and activation.ndim != 4:
-            raise LensError(f"this model does not split layer {self.layer}'s hook_{self.site} into heads")
-        if self.site == "pattern":
-            self._knock_out(activation, layout, rows, slots)
-            return
-        index = (rows, slots) if self.heads is None else (rows[:, None], slots[:, None], torch.tensor(self.heads))
-        values = self.values
-        if values is not None:
-            values = values[rows % len(values), -from_end.clamp(max=values.shape[1])]
-            values = values.to(activation) if values.is_floating_point() else values
-        activation[index] = self.change(activation[index], values)
+    def first_token(self, prompts: Prompts) -> Int[Tensor, " example"]:
+        """The first token that this changes in each prompt, or the last token where it changes none."""
+        marks = prompts.marks(self.tap.position)
+        return torch.where(marks.any(1), marks.byte().argmax(1), prompts.lengths - 1)
 
-    def _knock_out(self, pattern: Tensor, layout: Layout, rows: Tensor, slots: Tensor) -> None:
-        assert self.source is not None
-        columns = layout.key_columns(self.source.shape[1])
-        cut = self.source & (columns >= 0) & (columns < pattern.shape[3])
-        kept = torch.ones(len(pattern), pattern.shape[3], dtype=torch.bool)
-        kept[cut.nonzero()[:, 0], columns[cut]] = False
-        pattern[rows[:, None], torch.tensor(self.heads), slots[:, None]] *= kept[rows, None].to(pattern.device)
+    def alike_until(self, prompts: Prompts) -> int:
+        """How many leading tokens this treats alike in all the prompts."""
+        treatment = (1 + self.change.kinds(prompts)) * prompts.marks(self.tap.position)
+        alike = (treatment == treatment[0]).all(0)
+        return int(alike.cumprod(0).sum())
 
 
+# The writes of one forward pass, in order.
 Variant = list[Write]
+EVERY_SLOT = slice(None)
 
 
-class Tap(NamedTuple):
-    """An activation to read: "z", "v", "pattern", "resid_pre", "resid_post", "attn_out" or "mlp_out"."""
+class Owned(NamedTuple):
+    """One variant's writes at one hook point, and the slots that are that variant's."""
 
-    site: str
-    layer: int
-    position: Position = "last"
-
-
-def span_tokens(where: Bool[Tensor, "example pos"]) -> Int[Tensor, "example token"]:
-    """The marked tokens in order, aligned at the end. A short span repeats its first token."""
-    counts = where.sum(1, keepdim=True)
-    rank = (torch.arange(-int(counts.max()), 0) + counts).clamp(min=0)
-    return where.nonzero()[:, 1][counts.cumsum(0) - counts + rank]
+    slots: slice
+    writes: Variant
 
 
-def span_weights(where: Bool[Tensor, "example pos"]) -> Bool[Tensor, "example token"]:
-    """False for the repeats in `span_tokens`."""
-    counts = where.sum(1, keepdim=True)
-    return torch.arange(-int(counts.max()), 0) + counts >= 0
+def apply_writes(activation: Tensor, layout: Layout, variants: Sequence[Owned]) -> Tensor:
+    """The activation after every variant's writes. Those that differ only in their units and slots go in one step."""
+    for turn in zip_longest(*(variant.writes for variant in variants)):
+        alike = defaultdict(list)
+        for variant, write in zip(variants, turn, strict=True):
+            if write is not None:
+                alike[write.tap, write.change, write.onward].append((variant.slots, write))
+        for group in alike.values():
+            activation = _apply_together(activation, layout, group)
+    return activation
 
 
-def aligned(values: Tensor, count: int) -> Tensor:
-    """[example, token, ...] cut or lengthened at its start to `count` tokens, as `span_tokens` does."""
-    return values[:, torch.arange(-count, 0).clamp(min=-values.shape[1])]
+def _apply_together(activation: Tensor, layout: Layout, group: list[tuple[slice, Write]]) -> Tensor:
+    tap, change, _, onward = group[0][1]
+    if tap.site.unit == "head" and activation.ndim != 4:
+        raise LensError(f"this model does not split layer {tap.layer}'s {tap.site.hook} into heads")
+    by_slot = activation.transpose(1, 2) if tap.site == PATTERN else activation
 
+    chosen = np.zeros((by_slot.shape[1], by_slot.shape[2] if tap.site.unit else 1), bool)
+    for slots, write in group:
+        chosen[slots, slice(None) if write.units is None else list(write.units)] = True
+    hit = layout.marked(tap.position, layout.tokens)
+    if onward:
+        hit = hit | (layout.tokens >= layout.prompts.lengths[:, None])
+    cells = (hit & torch.from_numpy(chosen.any(1))).nonzero().T
+    if not cells.numel():
+        return activation
 
-def read(activation: Tensor, site: str, where: Bool[Tensor, "example pos"], layout: Layout) -> Tensor:
-    """[example, token, ...] at the marked tokens. A pattern comes as [example, token, head, key token]."""
-    tokens = span_tokens(where)
-    rows, slots = torch.arange(len(where))[:, None], tokens + layout.shift[:, None]
-    if site != "pattern":
-        return activation[rows, slots]
-    pattern = activation[rows, :, slots]
-    columns = layout.key_columns(where.shape[1]).clamp(0, pattern.shape[3] - 1).to(pattern.device)
-    earlier = (torch.arange(where.shape[1]) <= tokens[..., None]).to(pattern.device)
-    return pattern.take_along_dim(columns[:, None, None], dim=3) * earlier[:, :, None]
+    example, slot = cells
+    index = tuple(cells.to(activation.device))
+    old = by_slot[index]
+    new = change(old, Cells(layout, example, layout.tokens[example, slot]))
+    if tap.site.unit:
+        is_chosen = torch.from_numpy(chosen).to(activation.device)[index[1]]
+        new = torch.where(is_chosen if old.ndim == 2 else is_chosen[..., None], new, old)
+    changed = by_slot.index_put(index, new)
+    return changed.transpose(1, 2) if tap.site == PATTERN else changed
 
 
 def check_fired(expected: Iterable[str], fired: Iterable[str]) -> None:
@@ -133,5 +104,6 @@ def check_fired(expected: Iterable[str], fired: Iterable[str]) -> None:
         if name not in order:
             raise LensError(f"the hook {name} never fired in this model, so it had no effect")
         attention, _, point = name.rpartition(".")
-        if point in ("hook_pattern", "hook_attn_scores") and order[name] > order.get(f"{attention}.hook_z", len(order)):
+        after_use = order[name] > order.get(f"{attention}.hook_z", len(order))
+        if point in ("hook_pattern", "hook_attn_scores") and after_use:
             raise LensError(f"this model fires {name} only after using the pattern, so edges can't be edited in it")

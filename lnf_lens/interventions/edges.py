@@ -10,23 +10,35 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lnf_lens.engine.edits import Edit, Head, check_heads, edge_taps, source_attention, source_term
-from lnf_lens.engine.engine import BatchRun, Engine
-from lnf_lens.engine.metrics import at_least_float32, choose_metrics
-from lnf_lens.engine.writes import Tap
+from lnf_lens.choices import EDGE_MODES, SET_MODES
+from lnf_lens.engine.batch_run import BatchRun
+from lnf_lens.engine.edits import CutAttention, edge_taps, source_attention, source_term
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.logits import at_least_float32
+from lnf_lens.engine.metrics import MetricLike, Metrics, choose_metric, choose_metrics
+from lnf_lens.engine.parts import Head, check_heads
+from lnf_lens.engine.sites import HEAD, PATTERN, Tap
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.sweep import Layers, Names, chosen_heads, labels_of
+from lnf_lens.interventions.measure import as_effects
+from lnf_lens.interventions.modes import Layers, Modes, chosen_units
+from lnf_lens.interventions.reading import check_one_token
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Model
-from lnf_lens.prompts.prompts import Position, Prompts
+from lnf_lens.prompts.positions import Position
+from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown, head_name
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EdgeTable(Shown):
-    """`effects` has the modes zero and edge, and edge_patch where there is a counterfactual."""
+    """Each head's attention to the source, beside the effects of cutting that edge and of zeroing the head.
+
+    `effects` has the modes zero and edge, and edge_patch where there is a counterfactual.
+
+    >>> ll.edge_table(lm, prompts, layers=[8]).to_frame()
+    """
 
     heads: list[Head]
     attention: Float[np.ndarray, "example head"]
@@ -34,7 +46,7 @@ class EdgeTable(Shown):
     effects: Effects
 
     def drops(self, mode: str) -> Float[np.ndarray, "example head"]:
-        """In the first metric."""
+        """One mode's drops, in the first metric."""
         return self.effects.select(mode=mode, metric=self.effects.variants["metric"][0]).drop
 
     def _modes(self) -> dict[str, str]:
@@ -76,7 +88,7 @@ class EdgeTable(Shown):
 def edge_table(
     model: Model,
     prompts: Prompts,
-    metric: Names | None = None,
+    metric: Metrics = None,
     *,
     layers: Layers = None,
     heads: Iterable[Head] | None = None,
@@ -89,25 +101,28 @@ def edge_table(
 
     `frac_norm` is the norm of what the edge writes over the norm of all that the head writes. `also` adds modes
     ("mean", "patch") to the same pass.
+
+    >>> ll.edge_table(lm, prompts, layers=[8, 9], also=["patch"]).plot("patch_drop")
     """
     engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)
-    _check_one_token(prompts, position)
-    prompts.marks(source)
-    chosen = chosen_heads(engine.adapter, layers, heads)
+    check_one_token(prompts, position, "attention")
+    prompts.counts(source)
+    chosen = chosen_units(engine.adapter, HEAD, layers, heads)
     patchable = prompts.counterfactual is not None and {position, source}.isdisjoint(prompts.paired().unusable)
-    modes = list(dict.fromkeys(["zero", "edge", *["edge_patch"] * patchable, *also]))
-    for mode in set(modes) - {"zero", "edge", "edge_patch", "mean", "patch"}:
-        raise LensError(f"an edge table can add the modes mean and patch, not {mode!r}")
-    edits = [Edit(mode, "head", layer, (head,), position, source) for mode in modes for layer, head in chosen]
-    with engine.running("edges", metric=metrics, heads=chosen, position=position, source=source, modes=modes):
+    modes = list(dict.fromkeys(["zero", *(EDGE_MODES if patchable else ["edge"]), *also]))
+    if unknown := set(modes) - set(SET_MODES):
+        raise LensError(f"an edge table can add the modes mean and patch, not {unknown.pop()!r}")
+    edits = [Modes(source).edit(mode, Tap(HEAD, layer, position), (head,)) for mode in modes for layer, head in chosen]
+    with engine.running("edges", (edits, metrics), heads=chosen, position=position, source=source, modes=modes):
         measured = engine.measure([[edit] for edit in edits], metrics, partial(_reading, chosen, position, source))
-    return EdgeTable(chosen, **measured.observed, effects=Effects.of(measured, labels_of(edits), prompts))
+    effects = as_effects(engine, measured, [edit.label() for edit in edits])
+    return EdgeTable(chosen, measured.observed["attention"], measured.observed["frac_norm"], effects)
 
 
 def _reading(heads: list[Head], position: Position, source: Position, run: BatchRun) -> dict[str, Tensor]:
     layers = sorted({layer for layer, _ in heads})
-    taps = {layer: (Tap("z", layer, position), *edge_taps(layer, position, source)) for layer in layers}
-    readings = run.clean(tap for of_layer in taps.values() for tap in of_layer)
+    taps = {layer: (Tap(HEAD, layer, position), *edge_taps(layer, position, source)) for layer in layers}
+    readings = run.read([tap for of_layer in taps.values() for tap in of_layer])
     attention, frac_norm = {}, {}
     for layer, (z, pattern, _) in taps.items():
         attention[layer] = source_attention(readings[pattern], run.prompts, source)[:, 0].sum(-1).cpu()
@@ -123,6 +138,11 @@ def _reading(heads: list[Head], position: Position, source: Position, run: Batch
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttentionRow(Shown):
+    """Where one head reads, token by token, and what cutting each of those edges does.
+
+    >>> ll.attention_row(lm, prompts, (8, 6)).to_frame().query("example == 0")
+    """
+
     head: Head
     prompts: Prompts
     metric: str
@@ -163,27 +183,26 @@ def attention_row(
     model: Model,
     prompts: Prompts,
     head: Head,
-    metric: str | None = None,
+    metric: MetricLike | None = None,
     *,
     position: Position = "last",
     job: Job | None = None,
 ) -> AttentionRow:
-    """One head's attention to every token, beside the drop from knocking out each of those edges."""
-    engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)[:1]
-    _check_one_token(prompts, position)
-    (layer, number), width = check_heads(engine.adapter, [head])[0], prompts.right_padded_ids.shape[1]
-    variants = [[Edit("edge", "head", layer, (number,), position, source)] for source in range(width)]
-    with engine.running("attention row", metric=metrics, head=(layer, number), position=position):
-        measured = engine.measure(variants, metrics, partial(_row, Tap("pattern", layer, position), number, width))
-    drop = measured.clean[metrics[0]][:, None] - measured.values[metrics[0]]
-    return AttentionRow((layer, number), prompts, metrics[0], measured.observed["attention"], drop)
+    """One head's attention to every token, beside the drop from knocking out each of those edges.
+
+    >>> ll.attention_row(lm, prompts, (8, 6)).plot(example=0)
+    """
+    engine, chosen = Engine(model, prompts, job=job), choose_metric(prompts, metric)
+    check_one_token(prompts, position, "attention")
+    ((layer, number),) = check_heads(engine.adapter, [head])
+    variants = [[CutAttention(Tap(HEAD, layer, position), (number,), source)] for source in range(prompts.width)]
+    with engine.running("attention row", (variants, chosen), head=(layer, number), position=position):
+        reading = partial(_row, Tap(PATTERN, layer, position), number, prompts.width)
+        measured = engine.measure(variants, [chosen], reading)
+    drop = chosen.sign * (measured.clean[chosen.name][:, None] - measured.values[chosen.name])
+    return AttentionRow((layer, number), prompts, chosen.name, measured.observed["attention"], drop)
 
 
 def _row(tap: Tap, head: int, width: int, run: BatchRun) -> dict[str, Tensor]:
-    row = run.clean([tap])[tap][:, 0, head]
+    row = run.read([tap])[tap][:, 0, head]
     return {"attention": torch.nn.functional.pad(row, (0, width - row.shape[1]))}
-
-
-def _check_one_token(prompts: Prompts, position: Position) -> None:
-    if (prompts.marks(position).sum(1) > 1).any():
-        raise LensError(f"attention is read from one token, and {position!r} covers several; use '{position}[-1]'")

@@ -1,6 +1,6 @@
 """The result of a sweep: every variant's effect on every example."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,67 +9,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-from scipy import sparse
-from scipy.sparse import csgraph
 
-from lnf_lens.engine.engine import Measured
+from lnf_lens.engine.edits import WHOLE_LAYER
 from lnf_lens.errors import LensError, check_choice
+from lnf_lens.interventions.gap import Gap
+from lnf_lens.interventions.summary import normalised, summarise
 from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
-from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
-from lnf_lens.statistics import CONFIDENCE, Sample
+from lnf_lens.statistics import Sample
 
-# The head of a row that is about a whole layer's attention, MLP or residual stream.
-WHOLE_LAYER = -1
+EFFECTS_FILE = "effects.safetensors"
+# These labels are shown only where they vary.
 _PANELS = ("seed", "metric", "mode", "component", "position")
-_OURS = {
-    *_PANELS,
-    "example",
-    "layer",
-    "head",
-    "clean",
-    "intervened",
-    "drop",
-    "low",
-    "high",
-    "significant",
-    "p_adjusted",
-    "n_examples",
-}
+_MEASURES = ("clean", "intervened", "drop", "low", "high", "significant", "p_adjusted", "n_examples")
+OUR_COLUMNS = {*_PANELS, "example", "layer", "head", *_MEASURES}
 _ROWS_AT_ONCE = 200_000
-
-
-def carried_columns(prompts: Prompts, labels: Iterable[str]) -> pd.DataFrame:
-    """The prompt table's other columns. One whose name we use, here or in any result, gets the prefix `data_`."""
-    columns = pd.DataFrame(index=range(len(prompts))) if prompts.columns is None else prompts.columns
-    for name in sorted({*_OURS, *labels} & set(columns)):
-        free = f"data_{name}"
-        while free in columns:
-            free = f"data_{free}"
-        columns = columns.rename(columns={name: free})
-    return columns
-
-
-def independent_units(prompts: Prompts) -> Int[np.ndarray, " example"]:
-    """A label for each example, shared by the rows of one `group`, and by rows with the same prompt and answer."""
-    rows = np.arange(len(prompts))
-    content = np.column_stack([prompts.right_padded_ids, prompts.lengths, prompts.answers])
-    links = [np.unique(content, axis=0, return_inverse=True)[1]]
-    if prompts.columns is not None and "group" in prompts.columns:
-        links.append(pd.factorize(prompts.columns["group"], use_na_sentinel=False)[0])
-    first_alike = np.concatenate([np.unique(labels, return_index=True)[1][labels] for labels in links])
-    graph = sparse.coo_array((np.ones(len(first_alike)), (np.tile(rows, len(links)), first_alike)), (len(rows),) * 2)
-    return csgraph.connected_components(graph, directed=False)[1]
+# In a population, a smaller mean is float64's rounding.
+_EXACT_ZERO = 1e-9
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Shown):
-    """`drop = clean − intervened`, so a positive drop means that the edited part supported the answer.
+    """How much each edit changed a metric on each example. A positive drop means that the part supported the answer.
 
-    `variants` and `examples` label the two axes. `plain_because` is None where the fast path ran. `noise` is the most
-    that rounding alone moved the first metric, and `floor` how far it moved each variant's metric on average. Examples
-    with the same label in `units` are not independent. A drop is NaN where the prompt lacks the edited token.
+    >>> effects = ll.sweep_heads(lm, prompts, ["zero", "patch"])
+    >>> effects.select(mode="patch").summary(normalize=True)
+
+    `drop` is `clean − intervened`; under `kl` it is `intervened`. It is NaN where a prompt lacks the edited token.
+    `variants` and `examples` label the arrays' axes. `plain_because` is None where the fast path ran, and `noise` is
+    the most that rounding alone moved the first metric.
     """
 
     variants: pd.DataFrame
@@ -79,36 +48,34 @@ class Effects(Shown):
     population: bool = False
     plain_because: str | None = None
     noise: float = 0.0
-    floor: Float[np.ndarray, " variant"] = None  # type: ignore[assignment]
-    units: Int[np.ndarray, " example"] = None  # type: ignore[assignment]
+    # How far rounding alone moves each variant's metric, on average.
+    floor: Any = None
+    # Examples with the same label are not independent.
+    units: Any = None
+    # For each variant, −1 where the metric grows with the damage, and otherwise 1.
+    signs: Any = None
+    # A `Gap` for each variant.
+    gaps: Any = None
 
     def __post_init__(self) -> None:
-        # Format 1 has neither of these, and its noise is in nats or logits.
-        if self.floor is None:
-            in_nats = ~self.variants["metric"].isin(["prob", "accuracy"])
-            object.__setattr__(self, "floor", np.where(in_nats, self.noise, 0.0))
-        if self.units is None:
-            groups = self.examples.get("group", self.examples.index)
-            object.__setattr__(self, "units", pd.factorize(groups, use_na_sentinel=False)[0])
-
-    @classmethod
-    def of(cls, measured: Measured, labels: Sequence[dict[str, Any]], prompts: Prompts) -> "Effects":
-        """The measurements, with one dictionary of labels for each variant."""
-        return cls(
-            variants=pd.DataFrame([{"metric": metric, **label} for metric in measured.values for label in labels]),
-            examples=carried_columns(prompts, labels[0]),
-            clean=np.stack(list(measured.clean.values()), axis=1).repeat(len(labels), axis=1),
-            intervened=np.concatenate(list(measured.values.values()), axis=1),
-            population=prompts.population,
-            plain_because=measured.plain_because,
-            noise=float(next(iter(measured.rounding.values())).max()),
-            floor=np.repeat([moves.mean(dtype=float) for moves in measured.rounding.values()], len(labels)),
-            units=np.arange(len(prompts)) if prompts.population else independent_units(prompts),
-        )
+        """Format 1 has none of the last four fields, and its noise is in nats or logits."""
+        in_nats = ~self.variants["metric"].isin(["prob", "accuracy"])
+        defaults = {
+            "floor": lambda: np.where(in_nats, self.noise, 0.0),
+            "units": lambda: pd.factorize(self.examples.get("group", self.examples.index), use_na_sentinel=False)[0],
+            "signs": lambda: np.ones(len(self.variants), np.int8),
+            "gaps": lambda: [Gap(None)] * len(self.variants),
+        }
+        for name, default in defaults.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default())
 
     @classmethod
     def join(cls, parts: Sequence["Effects"]) -> "Effects":
-        """Sweeps of the same examples, side by side."""
+        """Sweeps of the same examples, side by side.
+
+        >>> Effects.join([ll.sweep_heads(lm, prompts, layers=[0]), ll.sweep_heads(lm, prompts, layers=[5])])
+        """
         return replace(
             parts[0],
             variants=pd.concat([part.variants for part in parts], ignore_index=True),
@@ -117,18 +84,23 @@ class Effects(Shown):
             plain_because=next((part.plain_because for part in parts if part.plain_because), None),
             noise=max(part.noise for part in parts),
             floor=np.concatenate([part.floor for part in parts]),
+            signs=np.concatenate([part.signs for part in parts]),
+            gaps=[gap for part in parts for gap in part.gaps],
         )
 
     @property
     def drop(self) -> Float[np.ndarray, "example variant"]:
-        return self.clean - self.intervened
+        """The effect of each variant on each example."""
+        return self.signs * (self.clean - self.intervened)
 
     @property
     def path(self) -> str:
+        """Which path ran: fast or plain."""
         return "plain" if self.plain_because else "fast"
 
     @property
     def sample(self) -> Sample:
+        """The examples as independent units, for intervals of your own."""
         return Sample(self.units, self.population)
 
     @property
@@ -137,19 +109,22 @@ class Effects(Shown):
 
     @property
     def _labels(self) -> pd.DataFrame:
-        return self.variants[[*self._panels, *(name for name in self.variants if name not in _PANELS)]]
+        always_shown = [name for name in self.variants if name not in _PANELS]
+        return self.variants[[*self._panels, *always_shown]]
 
     def select(self, **wanted: Any) -> "Effects":
-        """The part with these labels, as in `select(mode="patch", tense="past")`. A list means any of them."""
-        kept = [np.ones(len(self.examples), bool), np.ones(len(self.variants), bool)]
+        """The part with these labels. A list means any of them.
+
+        >>> effects.select(mode="patch", tense="past", layer=[8, 9])
+        """
+        examples, variants = np.ones(len(self.examples), bool), np.ones(len(self.variants), bool)
         for name, value in wanted.items():
             check_choice("column", name, [*self.variants, *self.examples])
-            axis = int(name in self.variants)
-            column = (self.examples, self.variants)[axis][name]
-            kept[axis] &= column.isin(value if isinstance(value, list) else [value]).to_numpy()
-            if not kept[axis].any():
+            column, kept = (self.variants[name], variants) if name in self.variants else (self.examples[name], examples)
+            kept &= column.isin(value if isinstance(value, list) else [value]).to_numpy()
+            if not kept.any():
                 raise LensError(f"nothing has {name} {value!r}; there is {column.unique()[:10].tolist()}")
-        return self._part(np.flatnonzero(kept[0]), np.flatnonzero(kept[1]))
+        return self._part(np.flatnonzero(examples), np.flatnonzero(variants))
 
     def _part(self, examples: Int[np.ndarray, " example"], variants: Int[np.ndarray, " variant"]) -> "Effects":
         return replace(
@@ -160,105 +135,109 @@ class Effects(Shown):
             intervened=self.intervened[np.ix_(examples, variants)],
             floor=self.floor[variants],
             units=self.units[examples],
+            signs=self.signs[variants],
+            gaps=[self.gaps[variant] for variant in variants],
         )
 
     def frames(self) -> Iterator[pd.DataFrame]:
-        """`to_frame` in pieces, for writing a large one."""
+        """`to_frame` in pieces, for writing a large one.
+
+        >>> for piece in effects.frames(): piece.to_csv("all.csv", mode="a", header=False)
+        """
         labels, step = self._labels, max(1, _ROWS_AT_ONCE // len(self.variants))
         for start in range(0, len(self.examples), step):
-            rows = slice(start, start + step)
-            examples = self.examples[rows].iloc[np.arange(len(self.clean[rows])).repeat(len(labels))]
-            clean, intervened = self.clean[rows].ravel(), self.intervened[rows].ravel()
+            clean, intervened = self.clean[start : start + step], self.intervened[start : start + step]
+            drop = self.signs * (clean - intervened)
+            example, variant = np.nonzero(~np.isnan(drop))
+            examples = self.examples.iloc[start + example]
+            measures = {"clean": clean, "intervened": intervened, "drop": drop}
             columns = [
                 pd.DataFrame({"example": examples.index}),
-                labels.iloc[np.tile(np.arange(len(labels)), len(self.clean[rows]))].reset_index(drop=True),
-                pd.DataFrame({"clean": clean, "intervened": intervened, "drop": clean - intervened}),
+                labels.iloc[variant].reset_index(drop=True),
+                pd.DataFrame({name: values[example, variant] for name, values in measures.items()}),
                 examples.reset_index(drop=True),
             ]
-            yield pd.concat(columns, axis=1)[~np.isnan(clean - intervened)]
+            yield pd.concat(columns, axis=1)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each example and variant."""
+        """A row for each example and variant.
+
+        >>> effects.to_frame().groupby(["layer", "head"])["drop"].median()
+        """
         return pd.concat(self.frames(), ignore_index=True)
 
-    def summary(self, by: str | None = None) -> pd.DataFrame:
+    def summary(self, by: str | None = None, normalize: bool = False) -> pd.DataFrame:
         """A row per variant, or per variant and value of the prompt table's column `by`.
 
-        On sampled prompts, `low` and `high` are a 95% bootstrap interval, and `p_adjusted` allows for testing every
-        head (or every layer and position) of the same mode and metric.
+        On sampled prompts, `low` and `high` are a 95% interval, and `p_adjusted` allows for testing every head (or
+        every layer and position) of the same mode and metric. With `normalize`, the drop is a share of `gap`, the
+        drop from the prompts to their counterfactuals.
+
+        >>> effects.summary(by="tense", normalize=True)
         """
         if by is not None:
             check_choice("column", by, self.examples)
-            parts = {value: self.select(**{by: value}).summary() for value in self.examples[by].unique()}
+            values = self.examples[by].unique()
+            parts = {value: self.select(**{by: value}).summary(normalize=normalize) for value in values}
             return pd.concat(parts, names=[by, None]).reset_index(by).reset_index(drop=True)
-        return self._summary.copy()
+        if not normalize:
+            return self._summary.copy()
+        gaps = np.stack([gap.values()[self.examples.index] for gap in self.gaps], axis=1)
+        shares = normalised(self.drop, gaps, self.floor, self.units, self.population)
+        return self._summary.drop(columns=["clean", "intervened"]).assign(**shares)
 
     @cached_property
     def _summary(self) -> pd.DataFrame:
-        measured = ~np.isnan(self.drop)
-        if measured.all():
-            return self._summary_of_complete(families=1)
-        # A token far from the end is in the long prompts only, so each set of examples is summarised alone.
-        example_sets, set_of_variant = np.unique(measured, axis=1, return_inverse=True)
-        parts = []
-        for number, examples in enumerate(example_sets.T):
-            variants = np.flatnonzero(set_of_variant == number)
-            part = self._part(np.flatnonzero(examples), variants)
-            summary = part._summary_of_complete(families=example_sets.shape[1]) if examples.any() else part._labels
-            parts.append(summary.drop(columns=part._labels.columns).set_axis(variants))
-        summary = self._labels.join(pd.concat(parts)).assign(n_examples=measured.sum(0))
-        return summary.assign(significant=summary["significant"].eq(True)) if "significant" in summary else summary
-
-    def _summary_of_complete(self, families: int) -> pd.DataFrame:
-        """These variants are one of so many `families` that are tested apart, and that share the 5% equally."""
-        sample, drop = self.sample, self.drop
-        mean, low, high = sample.interval(drop)
-        means = {name: getattr(self, name).mean(0, dtype=float) for name in ("clean", "intervened")}
-        frame = self._labels.assign(**means, drop=mean)
-        if self.population:
-            return frame
         tested_together = self.variants.groupby([name for name in ("seed", "metric", "mode") if name in self.variants])
-        p = np.ones(len(frame))
-        for columns in tested_together.indices.values():
-            p[columns] = np.minimum(families * sample.adjusted_p(drop[:, columns]), 1)
-        significant = (p <= 1 - CONFIDENCE) & (np.abs(mean) > self.floor)
-        return frame.assign(low=low, high=high, p_adjusted=p, significant=significant)
+        families = list(tested_together.indices.values())
+        arrays = {"clean": self.clean, "intervened": self.intervened, "drop": self.drop}
+        return self._labels.assign(**summarise(arrays, families, self.floor, self.units, self.population))
 
     def top(self, count: int = 5) -> pd.DataFrame:
-        """The largest drops of each panel, by size, among those that can be told from zero."""
-        summary = self.summary()
-        real = summary[summary["drop"].abs() > 1e-9 if self.population else summary["significant"]]
-        ranked = real.sort_values("drop", key=np.abs, ascending=False, kind="stable")
-        apart = self._apart(keep="seed")
-        return ranked.groupby(apart).head(count).sort_values(apart, kind="stable") if apart else ranked.head(count)
+        """The largest drops of each panel, by size, among those that can be told from zero.
 
-    def _apart(self, keep: str = "") -> list[str]:
+        >>> effects.top(3)[["layer", "head", "drop"]]
+        """
+        summary = self.summary()
+        is_real = summary["drop"].abs() > _EXACT_ZERO if self.population else summary["significant"]
+        ranked = summary[is_real].sort_values("drop", key=np.abs, ascending=False, kind="stable")
+        panels = self._panel_labels(keep="seed")
+        if not panels:
+            return ranked.head(count)
+        return ranked.groupby(panels).head(count).sort_values(panels, kind="stable")
+
+    def _panel_labels(self, keep: str = "") -> list[str]:
         """The labels that tell one heatmap from another. A layer's MLP is drawn beside its heads."""
-        drawn = {*self._axes, "component" if "head" in self.variants else ""} - {keep}
-        return [name for name in self._panels if name not in drawn]
+        drawn = set(self._axes)
+        if "head" in self.variants and (self.variants["head"] == WHOLE_LAYER).any():
+            drawn.add("component")
+        return [name for name in self._panels if name not in drawn or name == keep]
 
     @property
     def _axes(self) -> tuple[str, str]:
-        if "head" not in self.variants:
-            return "position", "layer"
-        return "head", "seed" if "seed" in self._panels else "layer"
+        """A heatmap's labels across and down."""
+        if "head" in self.variants:
+            return "head", "seed" if "seed" in self._panels else "layer"
+        return "neuron" if "neuron" in self.variants else "position", "layer"
 
     def plot(self, top: int = 5) -> figures.Figure:
-        """Red supports the answer and blue suppresses it. Gold stars mark `top(top)`."""
+        """A heatmap in which red supports the answer and blue suppresses it. Gold stars mark `top(top)`.
+
+        >>> effects.plot(top=3).show()
+        """
         summary = self.summary()
         metrics = self.variants["metric"].unique()
         label = f"drop in {metrics[0]}" if len(metrics) == 1 else "drop"
-        if "layer" not in summary:
-            return figures.bars(
-                summary.assign(edit=self._labels.astype(str).agg(", ".join, axis=1)), "edit", "drop", label
-            )
-        x, y = self._axes
-        summary = summary.assign(star=summary.index.isin(self.top(top).index), **{x: self.variants[x]})
-        if x == "head":
+        if "layer" not in summary or (self.variants["component"] == "set").any():
+            names = self.variants.get("sender", self._labels.astype(str).agg(", ".join, axis=1))
+            return figures.bars(summary.assign(edit=names), "edit", "drop", label)
+        across, down = self._axes
+        summary[across], summary["mode"] = self.variants[across], self.variants["mode"]
+        summary["star"] = summary.index.isin(self.top(top).index)
+        if across == "head":
             names = self.variants["component"].str.upper()
             summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)
-        panels = self._apart() or ["mode"]
-        return figures.heatmaps(summary.assign(mode=self.variants["mode"]), x, y, "drop", label, panels)
+        return figures.heatmaps(summary, across, down, "drop", label, self._panel_labels() or ["mode"])
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         path = "fast path" if self.path == "fast" else f"plain path, because {self.plain_because}"
@@ -266,20 +245,33 @@ class Effects(Shown):
         return caption, self.summary().sort_values("drop", key=np.abs, ascending=False, kind="stable").head(10)
 
     def encode(self) -> bytes:
+        """The bytes that `save` writes."""
+        known_gaps = list(dict.fromkeys(gap for gap in self.gaps if gap.known is not None))
+        number_of = {gap: number for number, gap in enumerate(known_gaps)}
         details = {
             "variants": self.variants.to_dict("list"),
             "examples": self.examples.to_dict("list"),
+            "gaps": [number_of.get(gap) for gap in self.gaps],
             **{name: getattr(self, name) for name in ("population", "plain_because", "noise")},
         }
-        arrays = {"clean": self.clean, "intervened": self.intervened, "example": self.examples.index.to_numpy()}
-        arrays |= {"floor": self.floor, "units": self.units}
+        arrays = {name: getattr(self, name) for name in ("clean", "intervened", "floor", "units", "signs")}
+        arrays["example"] = self.examples.index.to_numpy()
+        arrays |= {f"gap {number}": gap.known for gap, number in number_of.items()}
         return encode_arrays("effects", arrays, details)
 
     def save(self, path: str | Path) -> None:
+        """Write one file, which `ll.load` opens.
+
+        >>> effects.save("effects.safetensors")
+        """
         write_atomically(path, self.encode())
 
     @classmethod
     def load(cls, path: str | Path) -> "Effects":
+        """Open a file that `save` wrote. `ll.load(path)` does the same."""
         arrays, details = load_arrays(path, "effects")
         examples = pd.DataFrame(details.pop("examples"), index=arrays.pop("example"))
-        return cls(pd.DataFrame(details.pop("variants")), examples, **arrays, **details)
+        if "gaps" in details:
+            gaps = {number: Gap(arrays.pop(f"gap {number}", None)) for number in set(details["gaps"])}
+            details["gaps"] = [gaps[number] for number in details["gaps"]]
+        return cls(pd.DataFrame(details.pop("variants")), examples, **(details | arrays))

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from lnf_lens.engine.recipe import hooks_for_rows
+from lnf_lens.engine.write_hooks import hooks_for_rows
 from lnf_lens.errors import check_range
-from lnf_lens.models.adapter import Hook, Model, adapt
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Hook, Model
 from lnf_lens.progress import progress_bar
 from lnf_lens.prompts.prompts import Prompts
 

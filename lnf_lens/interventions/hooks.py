@@ -1,47 +1,80 @@
 """Hook recipes: lists for `model.run_with_hooks(prompts.tokens, attention_mask=prompts.mask, fwd_hooks=...)`.
 
-Add lists to apply several at once. A recipe acts on `heads`, or on the `component` ("attn", "mlp" or "resid", the
-block's input) of `layers`. Under `generate` it acts at its named position only, unless `every_step=True`.
+>>> recipe = ll.hooks.zero(lm, prompts, heads=[(9, 9)]) + ll.hooks.patch(lm, prompts, component="mlp", layers=[0])
+>>> ll.intervene(lm, prompts, recipe)
+
+Add lists to apply several at once. A recipe acts on `heads` (their output, or the `component` "q", "k" or "v"), on
+`neurons`, or on the `component` "attn", "mlp", "resid" (a block's input) or "resid_post" of `layers`. Under `generate`
+it acts at its named `position` only, unless `every_step=True`. Gradients flow through every recipe.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, TypedDict, Unpack
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from lnf_lens.engine.edits import Head, check_heads, check_layers, head_edits, layer_edit, resolve
+from lnf_lens.engine.baselines import Mean
+from lnf_lens.engine.changes import Add
+from lnf_lens.engine.edits import Edit, Replace, Resolved, Transform
 from lnf_lens.engine.engine import Engine
-from lnf_lens.engine.recipe import Recipe
-from lnf_lens.errors import LensError
-from lnf_lens.models.adapter import Hook, Model
-from lnf_lens.prompts.prompts import Position, Prompts
+from lnf_lens.engine.parts import Head, check_heads, check_layers, check_units
+from lnf_lens.engine.sites import HEAD, NEURON, SITES, Tap
+from lnf_lens.engine.write_hooks import WriteHooks
+from lnf_lens.engine.writes import Write
+from lnf_lens.errors import LensError, check_choice
+from lnf_lens.interventions.modes import Modes, Positions, Units, by_layer, chosen_units, listed
+from lnf_lens.models.adapter import Adapter, Hook, Model
+from lnf_lens.prompts.positions import Outside, Position
+from lnf_lens.prompts.prompts import Prompts
 
-__all__ = ["edge", "mean", "patch", "transform", "zero"]
+__all__ = ["add", "edge", "keep_only", "mean", "patch", "transform", "zero"]
 
-Heads = Iterable[Head] | None
+Heads: TypeAlias = Iterable[Head] | None
 
 
 class Options(TypedDict, total=False):
     position: Position
     component: str
     layers: int | Iterable[int]
+    neurons: Iterable[tuple[int, int]]
     every_step: bool
 
 
 def zero(model: Model, prompts: Prompts, heads: Heads = None, **options: Unpack[Options]) -> list[Hook]:
-    """Set the output to 0. This also removes whatever is written on every prompt alike."""
-    return _recipe("zero", model, prompts, heads, **options)
+    """Set the output to 0. This also removes whatever is written on every prompt alike.
+
+    >>> ll.hooks.zero(lm, prompts, heads=[(9, 9), (9, 6)], position="all")
+    """
+    return _recipe(model, prompts, lambda tap, units: Modes().edit("zero", tap, units), heads, **options)
 
 
-def mean(model: Model, prompts: Prompts, heads: Heads = None, **options: Unpack[Options]) -> list[Hook]:
-    """Set the output to its mean over all the prompts, at that position."""
-    return _recipe("mean", model, prompts, heads, **options)
+def mean(
+    model: Model,
+    prompts: Prompts,
+    heads: Heads = None,
+    *,
+    reference: Prompts | None = None,
+    per_position: bool = False,
+    **options: Unpack[Options],
+) -> list[Hook]:
+    """Set the output to its mean at that position, over the prompts or over `reference`.
+
+    `per_position` takes a mean for each token of the position, counted from its end.
+
+    >>> ll.hooks.mean(lm, prompts, heads=[(9, 9)], reference=others, position="all", per_position=True)
+    """
+    modes = Modes(reference=reference, per_position=per_position)
+    return _recipe(model, prompts, lambda tap, units: modes.edit("mean", tap, units), heads, **options)
 
 
 def patch(model: Model, prompts: Prompts, heads: Heads = None, **options: Unpack[Options]) -> list[Hook]:
-    """Set the output to its value on the counterfactual prompt, at the position of the same name."""
-    return _recipe("patch", model, prompts, heads, **options)
+    """Set the output to its value on the counterfactual prompt, at the position of the same name.
+
+    >>> ll.hooks.patch(lm, prompts, component="mlp", layers=[0, 1], position="source")
+    """
+    return _recipe(model, prompts, lambda tap, units: Modes().edit("patch", tap, units), heads, **options)
 
 
 def edge(
@@ -54,42 +87,116 @@ def edge(
     patch: bool = False,
     every_step: bool = False,
 ) -> list[Hook]:
-    """Remove what the heads read from `source`, with no renormalising. `patch` puts the counterfactual's in."""
-    prompts.marks(source)
-    mode = "edge_patch" if patch else "edge"
-    return _recipe(mode, model, prompts, heads, position=position, source=source, every_step=every_step)
+    """Remove what the heads read from `source`, with no renormalising. `patch` puts the counterfactual's in.
+
+    >>> ll.hooks.edge(lm, prompts, heads=[(8, 6)], source="source")
+    """
+    prompts.counts(source)
+    mode, modes = "edge_patch" if patch else "edge", Modes(source)
+    return _recipe(
+        model, prompts, lambda tap, units: modes.edit(mode, tap, units), heads, position=position, every_step=every_step
+    )
 
 
 def transform(
     model: Model, prompts: Prompts, change: Callable[..., Tensor], heads: Heads = None, **options: Unpack[Options]
 ) -> list[Hook]:
-    """Set the output to `change(old, example)`: `old` has a row for each edited token, and `example` says whose."""
-    return _recipe("transform", model, prompts, heads, change=change, **options)
+    """Set the output to `change(old, example)`: `old` has a row for each edited token, and `example` says whose.
+
+    >>> ll.hooks.transform(lm, prompts, lambda old, example: 2 * old, heads=[(8, 6)])
+    """
+    return _recipe(model, prompts, lambda tap, units: Transform(tap, units, change), heads, **options)
+
+
+def add(
+    model: Model, prompts: Prompts, vector: Tensor | np.ndarray, heads: Heads = None, **options: Unpack[Options]
+) -> list[Hook]:
+    """Add `vector` at each token of the position: one for all the examples, or a row for each.
+
+    It is as wide as the stream, as one head, or as an MLP's neurons. With `layers`, the component defaults to "resid".
+    The recipe holds the tensor itself, so it follows a vector that is being trained.
+
+    >>> ll.hooks.add(lm, prompts, direction, component="resid", layers=[6], position="source")
+    """
+    engine = Engine(model, prompts)
+    vector = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
+    if not vector.isfinite().all():
+        raise LensError("the vector to add holds NaN or an infinity")
+    if heads is None and "neurons" not in options:
+        options.setdefault("component", "resid")
+
+    def edit(tap: Tap, units: Units) -> Edit:
+        adapter, site = engine.adapter, tap.site
+        width = {"head": adapter.d_head, "neuron": adapter.d_mlp, None: adapter.d_model}[site.unit]
+        if vector.shape not in ((width,), (1, width), (len(prompts), width)):
+            shapes = f"[{width}] or [{len(prompts)}, {width}]"
+            raise LensError(f"a vector for {site.component!r} has the shape {shapes}, not {list(vector.shape)}")
+        values = vector.reshape(-1, 1, 1, width) if site.unit == "head" else vector.reshape(-1, 1, width)
+        return Resolved([Write(tap, Add(values), None if units is None else site.indices(adapter, units))])
+
+    return _recipe(model, prompts, edit, heads, **options)
+
+
+def keep_only(
+    model: Model,
+    prompts: Prompts,
+    heads: Mapping[Head, Positions] | Iterable[Head],
+    *,
+    reference: Prompts | None = None,
+) -> list[Hook]:
+    """Keep these heads at their positions, and mean-ablate every other head and position. The MLPs stay.
+
+    Each token takes its own mean, counted from the prompt's end, over the prompts or over `reference`. A list of heads
+    keeps them at all positions.
+
+    >>> ll.hooks.keep_only(lm, prompts, {(9, 9): "last", (3, 0): ["source", "last"]}, reference=others)
+    """
+    engine = Engine(model, prompts)
+    adapter, by_position = engine.adapter, Mean(reference, per_position=True)
+    wanted = heads.items() if isinstance(heads, Mapping) else [(head, "all") for head in heads]
+    kept = {check_heads(adapter, [head])[0]: tuple(listed(positions)) for head, positions in wanted}
+    ablated: dict[Tap, list[int]] = {}
+    for layer, head in chosen_units(adapter, HEAD, None, None):
+        position = Outside(kept[layer, head]) if (layer, head) in kept else "all"
+        ablated.setdefault(Tap(HEAD, layer, position), []).append(head)
+    edits = [Replace(tap, tuple(units), by_position, span="all") for tap, units in ablated.items()]
+    return WriteHooks(adapter, prompts, engine.resolve(edits)).hooks()
 
 
 def _recipe(
-    mode: str,
     model: Model,
     prompts: Prompts,
+    edit: Callable[[Tap, Units], Edit],
     heads: Heads,
     *,
     position: Position = "last",
-    component: str = "head",
+    component: str | None = None,
     layers: int | Iterable[int] | None = None,
-    source: Position = "source",
+    neurons: Iterable[tuple[int, int]] | None = None,
     every_step: bool = False,
-    change: Callable[..., Tensor] | None = None,
 ) -> list[Hook]:
     engine = Engine(model, prompts)
-    adapter = engine.adapter
-    if (heads is None) == (layers is None) or (heads is not None and component != "head"):
-        raise LensError('give either heads=[(layer, head), ...], or layers= with a component such as "mlp"')
-    if component == "head":
-        every = ((layer, head) for layer in check_layers(adapter, layers) for head in range(adapter.n_heads))
-        edits = head_edits(mode, check_heads(adapter, every if heads is None else heads), position, source)
-    else:
-        edits = [layer_edit(mode, component, layer, position) for layer in check_layers(adapter, layers)]
-    edits = [replace(edit, change=change) for edit in edits]
-    for edit in edits:
-        edit.check(adapter, prompts)
-    return Recipe(adapter, prompts, resolve([edits], engine, engine.means(edits))[0], every_step).hooks()
+    component = component or ("head" if neurons is None else "neuron")
+    check_choice("component", component, SITES)
+    units = _units_by_layer(engine.adapter, component, heads, neurons, layers)
+    edits: Sequence[Edit] = [edit(Tap(SITES[component], layer, position), chosen) for layer, chosen in units.items()]
+    writes = [write._replace(onward=every_step) for write in engine.resolve(edits)]
+    return WriteHooks(engine.adapter, prompts, writes).hooks()
+
+
+def _units_by_layer(
+    adapter: Adapter,
+    component: str,
+    heads: Heads,
+    neurons: Iterable[tuple[int, int]] | None,
+    layers: int | Iterable[int] | None,
+) -> Mapping[int, Units]:
+    site = SITES[component]
+    only_one = sum(choice is not None for choice in (heads, neurons, layers)) == 1
+    if only_one and heads is not None and site.unit == "head":
+        return by_layer(check_heads(adapter, heads))
+    if only_one and neurons is not None and site == NEURON:
+        return by_layer(check_units(adapter, neurons, "neuron", adapter.d_mlp))
+    if only_one and layers is not None:
+        return dict.fromkeys(check_layers(adapter, layers))
+    raise LensError('give either heads=[(layer, head), ...], neurons=, or layers= with a component such as "mlp"')

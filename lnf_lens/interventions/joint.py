@@ -1,60 +1,92 @@
-"""Several edits at once: any list of hooks, sets of heads, and the top k heads beside random sets."""
+"""Several edits at once: any list of hooks, or named sets of heads."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from lnf_lens.engine.batches import plan_batches
-from lnf_lens.engine.edits import Head, check_heads, head_edits
+from lnf_lens.choices import SET_MODES
+from lnf_lens.engine.edits import Resolved
 from lnf_lens.engine.engine import Engine, Measured, check_finite
-from lnf_lens.engine.metrics import Targets, choose_metrics
+from lnf_lens.engine.metrics import Metric, MetricLike, Metrics, choose_metric, choose_metrics
 from lnf_lens.engine.own_hooks import OwnHooks
+from lnf_lens.engine.parts import Head, check_heads
 from lnf_lens.engine.plain import PlainRun
-from lnf_lens.engine.recipe import RecipeHook, hooks_for_rows, recipes_in
-from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.engine.readout import CleanLogits, Readout
+from lnf_lens.engine.sites import HEAD, Tap
+from lnf_lens.engine.targets import Targets
+from lnf_lens.engine.write_hooks import writes_in
+from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.sweep import Names
+from lnf_lens.interventions.measure import as_effects, effects_of
+from lnf_lens.interventions.modes import Modes, by_layer, recipe_writes
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Hook, Model
-from lnf_lens.prompts.prompts import Position, Prompts
-from lnf_lens.report import figures
-from lnf_lens.report.display import Shown
+from lnf_lens.prompts.positions import Position
+from lnf_lens.prompts.prompts import Prompts
 
-_SET_MODES = ("zero", "mean", "patch", "edge", "edge_patch")
+# Under a user's own hooks, rounding is measured on this many examples.
 _ROUNDING_EXAMPLES = 4
 
 
-def intervene(model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Names | None = None) -> Effects:
-    """The joint effect of `hooks`, by ordinary forward passes.
+def intervene(
+    model: Model, prompts: Prompts, hooks: Sequence[Hook], metric: Metrics = None, *, fast: bool = True
+) -> Effects:
+    """The joint effect of `hooks`.
 
-    Our recipes run in batches. Your own hooks see all of `prompts.tokens` at once, followed by the answer's or the
-    foil's tokens where those have several.
+    >>> ll.intervene(lm, prompts, ll.hooks.zero(lm, prompts, [(9, 9), (9, 6)])).summary()
+
+    Our recipes run in batches, on the fast path. If any hook is your own, all run in ordinary forward passes, and see
+    all of `prompts.tokens` at once.
     """
-    adapter, metrics = Engine(model, prompts).adapter, choose_metrics(prompts, metric)
-    recipes = recipes_in(hooks)
-    if any(not torch.equal(recipe.prompts.tokens, prompts.tokens) for recipe in recipes):
-        raise LensError("these hooks were made for other prompts")
-    whole_recipes = len(hooks) == sum(len(recipe.hooks()) for recipe in recipes)
-    ours = whole_recipes and all(isinstance(hook, RecipeHook) for _, hook in hooks)
-    batches = [batch.rows for batch in plan_batches(adapter, prompts, False)] if ours else [np.arange(len(prompts))]
-    scores = []
+    engine, metrics, labels = Engine(model, prompts, fast), choose_metrics(prompts, metric), [{"edit": "all hooks"}]
+    writes = writes_in(hooks, prompts)
+    if writes is None:
+        return as_effects(engine, _under_own_hooks(engine, hooks, metrics), labels)
+    return effects_of(engine, [[Resolved(writes)]], labels, metrics)
+
+
+def _under_own_hooks(engine: Engine, hooks: Sequence[Hook], metrics: Sequence[Metric]) -> Measured:
+    adapter, prompts = engine.adapter, engine.prompts
+    targets = Targets.of(prompts, (ending for metric in metrics for ending in metric.endings))
+    run, own = PlainRun(adapter, prompts, targets, []), OwnHooks(adapter, hooks, prompts.tokens.shape[1])
     with adapter.inference():
-        for rows in batches:
-            batch = prompts.take(rows)
-            own = OwnHooks(adapter, hooks_for_rows(hooks, torch.tensor(rows)) if ours else hooks)
-            scores.append(PlainRun(adapter, batch).score_hooks([[], own.hooks], Targets.of(batch, metrics)))
-            own.check()
-    order = np.concatenate(batches).argsort()
-    values = {name: torch.cat([score[name] for score in scores]).numpy()[order] for name in metrics}
-    check_finite(values, adapter)
-    clean, edited = ({name: value[:, part] for name, value in values.items()} for part in (0, slice(1, 2)))
-    sample = prompts.take(range(min(len(prompts), _ROUNDING_EXAMPLES)))
-    rounding = Engine(model, sample, fast=False).measure([()], metrics).rounding
-    return Effects.of(Measured(clean, edited, {}, "hooks run as given", rounding), [{"edit": "all hooks"}], prompts)
+        clean, edited = run.logits([[]]), run.logits([[]], own.hooks)
+        own.check()
+        readouts = [Readout(each, targets, CleanLogits(clean), torch.arange(len(prompts))) for each in (clean, edited)]
+        scores = {m.name: torch.cat([m.score(each) for each in readouts], dim=1).cpu().numpy() for m in metrics}
+    check_finite(scores, adapter)
+    few = prompts.take(range(min(len(prompts), _ROUNDING_EXAMPLES)))
+    return Measured(
+        metrics,
+        clean={m.name: scores[m.name][:, 0] * (not m.divergence) for m in metrics},
+        values={name: both[:, 1:] for name, both in scores.items()},
+        rounding=Engine(adapter.model, few, fast=False).measure([], metrics).rounding,
+        plain_because="hooks run as given",
+    )
+
+
+def score(
+    model: Model, prompts: Prompts, hooks: Sequence[Hook] = (), metric: MetricLike | None = None, *, fast: bool = True
+) -> Float[Tensor, " example"]:
+    """Each example's metric under a recipe, as a tensor that carries the gradient of what the recipe uses.
+
+    >>> vector = torch.zeros(lm.cfg.d_model, requires_grad=True)
+    >>> ll.score(lm, prompts, ll.hooks.add(lm, prompts, vector, layers=[6])).mean().backward()
+
+    The model's weights get no gradient. On the fast path, no backward pass goes below the first edited layer or before
+    the first edited token. The graphs of all the prompts are kept until you call `backward`.
+    """
+    engine, chosen = Engine(model, prompts, fast), choose_metric(prompts, metric)
+    variants = [[Resolved(recipe_writes(hooks, prompts))]]
+    engine.leaves_fast_path(variants, [chosen], {})
+    runner, scores = engine.runner([chosen]), []
+    with engine.adapter.inference(gradients=torch.is_grad_enabled()):
+        for batch in map(runner.run, engine.plan):
+            scores.append(batch.score(batch.resolve(variants, {}))[chosen.name][:, 1])
+    order = torch.cat([torch.from_numpy(batch.rows) for batch in engine.plan]).argsort()
+    return torch.cat(scores)[order]
 
 
 def ablate_sets(
@@ -62,79 +94,30 @@ def ablate_sets(
     prompts: Prompts,
     sets: Mapping[str, Iterable[Head]],
     mode: str = "zero",
-    metric: Names | None = None,
+    metric: Metrics = None,
     *,
     position: Position = "last",
+    reference: Prompts | None = None,
+    per_position: bool = False,
+    given: Sequence[Hook] | None = None,
     job: Job | None = None,
 ) -> Effects:
-    """Edit all the heads of each named set together."""
-    check_choice("mode", mode, _SET_MODES)
-    engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)
-    checked = {name: check_heads(engine.adapter, heads) for name, heads in sets.items()}
-    with engine.running("sets", sets=checked, mode=mode, metric=metrics, position=position):
-        measured = engine.measure([head_edits(mode, heads, position) for heads in checked.values()], metrics)
-    labels = [{"mode": mode, "set": name, "size": len(heads)} for name, heads in checked.items()]
-    return Effects.of(measured, labels, prompts)
+    """The effect of editing all the heads of each named set together. The other arguments are those of `sweep_heads`.
 
-
-@dataclass(frozen=True, repr=False)
-class Curve(Shown):
-    """The top k heads edited together, and random sets of k heads."""
-
-    effects: Effects
-
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each k. `random_low` and `random_high` span the middle 95% of the random sets' drops."""
-        summary = self.effects.summary()
-        ranked = summary["set"].str.startswith("top")
-        top = summary[ranked].set_index("size").filter(["clean", "intervened", "drop", "low", "high"])
-        random = summary[~ranked].groupby("size")["drop"]
-        as_large = (summary["drop"] >= summary["size"].map(top["drop"]))[~ranked].groupby(summary["size"]).sum()
-        controls = {
-            "random_drop": random.mean(),
-            "random_low": random.quantile(0.025),
-            "random_high": random.quantile(0.975),
-            "p_random": (1 + as_large) / (1 + random.size()),
-        }
-        return top.assign(**controls).rename_axis("k").reset_index()
-
-    def plot(self) -> figures.Figure:
-        frame = self.to_frame()
-        random = frame.filter(regex="^k$|^random_").rename(columns=lambda name: name.removeprefix("random_"))
-        both = pd.concat([frame.assign(heads="top k"), random.assign(heads="random k")])
-        return figures.lines(both, "k", "drop", f"drop in {self.effects.variants['metric'][0]}", "heads")
-
-
-def ablation_curve(
-    model: Model,
-    prompts: Prompts,
-    ranking: Effects | Iterable[Head],
-    mode: str = "zero",
-    metric: str | None = None,
-    *,
-    sizes: Iterable[int] | None = None,
-    random_sets: int = 20,
-    seed: int = 0,
-    **options: Any,
-) -> Curve:
-    """The drop as the first k of `ranking` go together, for k in `sizes` (1 to 10 by default).
-
-    `ranking` is a list of heads, or a sweep, whose largest drops come first. Rank on other prompts than these for an
-    unbiased curve.
+    >>> ll.ablate_sets(lm, prompts, {"name movers": [(9, 9), (9, 6), (10, 0)]}, "mean").summary()
     """
-    adapter = Engine(model, prompts).adapter
-    if isinstance(ranking, Effects):
-        summary = ranking.summary().sort_values("drop", ascending=False, kind="stable")
-        if "head" not in summary or summary.duplicated(["layer", "head"]).any():
-            raise LensError('rank by a sweep with one row a head; choose one, as in effects.select(mode="zero")')
-        ranking = zip(summary["layer"], summary["head"], strict=True)
-    ranked = check_heads(adapter, ranking)
-    check_range("random_sets", random_sets, 1, 10_000)
-    random, sets = np.random.default_rng(seed), {}
-    for k in range(1, min(len(ranked), 10) + 1) if sizes is None else sizes:
-        check_range("a size", k, 1, len(ranked))
-        sets[f"top {k}"] = ranked[:k]
-        for number in range(random_sets):
-            drawn = random.choice(adapter.n_layers * adapter.n_heads, k, replace=False).tolist()
-            sets[f"random {k}.{number}"] = [divmod(head, adapter.n_heads) for head in drawn]
-    return Curve(ablate_sets(model, prompts, sets, mode, choose_metrics(prompts, metric)[0], **options))
+    check_choice("mode", mode, SET_MODES)
+    if not sets:
+        raise LensError("no set of heads was given")
+    engine, metrics = Engine(model, prompts, True, job, recipe_writes(given, prompts)), choose_metrics(prompts, metric)
+    modes = Modes(reference=reference, per_position=per_position)
+    modes.check_used([mode])
+    checked = {name: check_heads(engine.adapter, heads) for name, heads in sets.items()}
+    variants = [
+        [modes.edit(mode, Tap(HEAD, layer, position), units) for layer, units in by_layer(heads).items()]
+        for heads in checked.values()
+    ]
+    labels = [{"mode": mode, "set": name, "size": len(heads)} for name, heads in checked.items()]
+    settings = {"sets": checked, "mode": mode, "metric": [each.name for each in metrics], "position": position}
+    with engine.running("sets", (variants, metrics), **settings):
+        return effects_of(engine, variants, labels, metrics)

@@ -1,60 +1,79 @@
-"""Sweeps: one edit at a time, over heads, over layers and positions, or over the paths into one head."""
+"""Sweeps: one edit at a time, over heads, layers or neurons."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
-import torch
-
-from lnf_lens.choices import HEAD_MODES, LAYER_MODES
-from lnf_lens.digest import digest
-from lnf_lens.engine.edits import Edit, Head, Receiver, check_heads, check_layers, layer_edit
+from lnf_lens import limits
+from lnf_lens.engine.edits import Edit
 from lnf_lens.engine.engine import Engine
-from lnf_lens.engine.metrics import choose_metrics
-from lnf_lens.errors import LensError, check_choice
-from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
+from lnf_lens.engine.metrics import Metrics, choose_metrics
+from lnf_lens.engine.parts import Head, check_layers
+from lnf_lens.engine.sites import NEURON, SITES, Site, Tap
+from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.interventions.effects import EFFECTS_FILE, Effects
+from lnf_lens.interventions.measure import effects_of
+from lnf_lens.interventions.modes import (
+    Layers,
+    Modes,
+    Names,
+    Positions,
+    Units,
+    by_layer,
+    chosen_positions,
+    chosen_units,
+    listed,
+    recipe_writes,
+    site_named,
+)
 from lnf_lens.jobs.job import Job
-from lnf_lens.models.adapter import Adapter, Model
-from lnf_lens.prompts.prompts import FromEnd, Position, Prompts
+from lnf_lens.models.adapter import Adapter, Hook, Model
+from lnf_lens.prompts.positions import Position
+from lnf_lens.prompts.prompts import Prompts
 
-EFFECTS_FILE = "effects.safetensors"
-
-Names = str | Sequence[str]
-Positions = Position | Sequence[Position]
-Layers = int | Iterable[int] | None
+# A site, a layer, and the heads or neurons that are edited together.
+_Part = tuple[Site, int, Units]
 
 
 def sweep_heads(
     model: Model,
     prompts: Prompts,
     mode: Names = "zero",
-    metric: Names | None = None,
+    metric: Metrics = None,
     *,
     layers: Layers = None,
-    heads: Iterable[Head] | None = None,
+    heads: Iterable[Head] | Iterable[int] | None = None,
     position: Positions = "last",
     source: Position = "source",
+    component: Names = "head",
+    reference: Prompts | None = None,
+    per_position: bool = False,
+    given: Sequence[Hook] | None = None,
     fast: bool = True,
     job: Job | None = None,
 ) -> Effects:
-    """Edit each head's output z in turn. `mode`, `metric` and `position` may be lists, which share one pass.
+    """The effect of editing each head in turn. `mode`, `metric`, `position` and `component` may be lists.
 
-    zero: z becomes 0. mean: its mean over the prompts. patch: its value on the counterfactual. edge: it loses what it
-    reads from `source`. edge_patch: that term is taken from the counterfactual. restore: the counterfactual runs
-    with this z taken from the prompt; `clean` is that run and `intervened` the unedited one, so the drop is what the
-    head wins back.
+    >>> effects = ll.sweep_heads(lm, prompts, "patch", "logit_diff", layers=[8, 9])
+    >>> effects.top(3)
+
+    The `mode` says what the head's output z becomes:
+
+    - zero: 0.
+    - mean: its mean over the prompts, or over `reference`. `per_position` takes a mean for each token from the end.
+    - patch: its value on the counterfactual.
+    - restore: the counterfactual runs with this z taken from the prompt. `clean` is that run and `intervened` the
+      unedited one, so the drop is what the head wins back.
+    - edge: it loses what it reads from `source`. edge_patch takes that term from the counterfactual.
+
+    `metric` is a name, or a function `f(logits, clean_logits, example)` that gives a number for each row.
+    `component` "q", "k" or "v" edits that input instead of z; heads that share a key or a value are one row.
+    With a recipe as `given`, every run is under it, the clean one too.
     """
-    engine = Engine(model, prompts, fast, job)
-    edits = [
-        Edit(name, "head", layer, (head,), place, source)
-        for name, place, (layer, head) in product(
-            _choices("mode", mode, HEAD_MODES),
-            _positions(prompts, position),
-            chosen_heads(engine.adapter, layers, heads),
-        )
-    ]
-    return run_sweep(engine, edits, metric)
+    engine = Engine(model, prompts, fast, job, recipe_writes(given, prompts))
+    sites = [site_named(name, "head") for name in listed(component)]
+    parts = _parts(engine.adapter, sites, layers, heads)
+    return _sweep(engine, parts, mode, metric, position, Modes(source, reference, per_position))
 
 
 def sweep_layers(
@@ -62,139 +81,120 @@ def sweep_layers(
     prompts: Prompts,
     component: Names = "mlp",
     mode: Names = "patch",
-    metric: Names | None = None,
+    metric: Metrics = None,
     *,
     layers: Layers = None,
     position: Positions = "last",
+    reference: Prompts | None = None,
+    per_position: bool = False,
+    given: Sequence[Hook] | None = None,
     fast: bool = True,
     job: Job | None = None,
 ) -> Effects:
-    """Edit each layer's "mlp" output, "attn" output or "resid" input in turn. `position="each"` tries every token."""
-    engine = Engine(model, prompts, fast, job)
-    edits = [
-        layer_edit(name, part, layer, place)
-        for name, part, place, layer in product(
-            _choices("mode", mode, LAYER_MODES),
-            _listed(component),
-            _positions(prompts, position),
-            check_layers(engine.adapter, layers),
-        )
-    ]
-    return run_sweep(engine, edits, metric)
+    """The effect of editing each layer's "mlp" output, "attn" output, input ("resid") or output ("resid_post").
+
+    `position="each"` tries every token. The other arguments are those of `sweep_heads`.
+
+    >>> ll.sweep_layers(lm, prompts.with_noise("source"), "resid", "restore", position="each").plot()
+    """
+    engine = Engine(model, prompts, fast, job, recipe_writes(given, prompts))
+    sites = [site_named(name, None) for name in listed(component)]
+    parts = _parts(engine.adapter, sites, layers)
+    return _sweep(engine, parts, mode, metric, position, Modes(reference=reference, per_position=per_position))
 
 
-def sweep_paths(
+def sweep_neurons(
     model: Model,
     prompts: Prompts,
-    head: Head,
-    into: str = "q",
-    metric: Names | None = None,
+    mode: Names = "zero",
+    metric: Metrics = None,
     *,
-    position: Position = "last",
-    sender_position: Position | None = None,
+    layers: Layers = None,
+    neurons: Iterable[tuple[int, int]] | Iterable[int] | None = None,
+    position: Positions = "last",
+    reference: Prompts | None = None,
+    per_position: bool = False,
+    given: Sequence[Hook] | None = None,
     fast: bool = True,
     job: Job | None = None,
 ) -> Effects:
-    """Patch the direct path from each earlier head and MLP into `head`'s "q", "k" or "v".
+    """The effect of editing each neuron, an input of an MLP's down projection, in turn.
 
-    The sender takes its counterfactual value at `sender_position` (by default `position` for the query, and the
-    source for keys and values). Only the receiver's z at `position` feels it. MLP rows have head −1.
+    Give `neurons` as (layer, neuron) pairs, or `layers` for all of theirs. The rest is as in `sweep_heads`.
+
+    >>> ll.sweep_neurons(lm, prompts, "patch", layers=[10]).top(5)
     """
-    check_choice("input of a head", into, "qkv")
-    engine = Engine(model, prompts, fast, job)
-    receiver = Receiver(*check_heads(engine.adapter, [head])[0], into, position)
-    if receiver.layer == 0:
-        raise LensError("nothing lies upstream of a head in layer 0")
-    if sender_position is None:
-        sender_position = position if into == "q" else "source"
-    prompts.marks(position)
-    senders: list[tuple[str, Any]] = [("head", (sender,)) for sender in range(engine.adapter.n_heads)]
-    senders += [("mlp", None)] * (not model.cfg.attn_only)
-    edits = [
-        Edit("path", component, layer, heads, sender_position, receiver=receiver)
-        for layer in range(receiver.layer)
-        for component, heads in senders
-    ]
-    return run_sweep(engine, edits, metric)
+    engine = Engine(model, prompts, fast, job, recipe_writes(given, prompts))
+    parts = _parts(engine.adapter, [NEURON], layers, neurons)
+    return _sweep(engine, parts, mode, metric, position, Modes(reference=reference, per_position=per_position))
 
 
-def run_sweep(engine: Engine, edits: list[Edit], metric: Names | None) -> Effects:
-    prompts, metrics = engine.prompts, choose_metrics(engine.prompts, metric)
-    forward = [edit for edit in edits if edit.mode != "restore" and prompts.has(edit.position).any()]
-    restoring = [edit for edit in edits if edit.mode == "restore" and prompts.paired().has(edit.position).any()]
-    sides = [(engine, forward)] if forward else []
-    if restoring:
-        swapped = Engine(engine.adapter.model, prompts.swapped(), engine.plain_because is None, engine.job)
-        sides.append((swapped, restoring))
-    settings = {name: list(dict.fromkeys(getattr(edit, name) for edit in edits)) for name in vars(edits[0])}
-    with engine.running("sweep", metric=metrics, edits=digest(repr(edits)), **settings) as whole:
+def sweep_components(
+    engine: Engine, component: Names, mode: Names, metric: Metrics, layers: Layers, position: Positions, modes: Modes
+) -> Effects:
+    """Whichever of the three sweeps suits each component."""
+    names = listed(component)
+    for name in names:
+        check_choice("component", name, SITES)
+    if NEURON.component in names and len(names) > 1:
+        raise LensError("neurons are swept apart from other components")
+    return _sweep(
+        engine, _parts(engine.adapter, [SITES[name] for name in names], layers), mode, metric, position, modes
+    )
+
+
+def _parts(adapter: Adapter, sites: Sequence[Site], layers: Layers, units: Iterable[Any] | None = None) -> list[_Part]:
+    in_layers, parts = check_layers(adapter, layers), list[_Part]()
+    units = list(units) if isinstance(units, Iterator) else units
+    for site in sites:
+        if site.unit is None:
+            parts += [(site, layer, None) for layer in in_layers]
+            continue
+        chosen = chosen_units(adapter, site, in_layers, units)
+        for of_one_layer in by_layer(chosen).values():
+            # This refuses a part of the heads that share a key or a value.
+            site.indices(adapter, of_one_layer)
+        parts += dict.fromkeys((site, layer, site.sharing(adapter, unit)) for layer, unit in chosen)
+    return parts
+
+
+def _sweep(
+    engine: Engine, parts: list[_Part], mode: Names, metric: Metrics, position: Positions, modes: Modes
+) -> Effects:
+    prompts, names = engine.prompts, listed(mode)
+    modes.check_used(names)
+    positions = chosen_positions(prompts, position)
+    check_range("examples × variants", len(prompts) * len(names) * len(positions) * len(parts), 1, limits.EFFECTS)
+    sites = dict.fromkeys(site for site, _, _ in parts)
+    forward: list[Edit] = []
+    restoring: list[Edit] = []
+    for name, site, place in product(names, sites, positions):
+        edits, edited_prompts = (restoring, prompts.paired()) if name == "restore" else (forward, prompts)
+        if edited_prompts.has(place).any():
+            edits += [modes.edit(name, Tap(site, layer, place), units) for at, layer, units in parts if at == site]
+    return run_sweep(engine, forward, metric, restoring)
+
+
+def run_sweep(engine: Engine, edits: Sequence[Edit], metric: Metrics, restoring: Sequence[Edit] = ()) -> Effects:
+    """Each edit alone. Those in `restoring` act on the counterfactual, and take their values from the prompt."""
+    metrics = choose_metrics(engine.prompts, metric)
+    labels = [edit.label() for edit in edits]
+    restored_labels = [edit.label() | {"mode": "restore"} for edit in restoring]
+    settings = _distinct_values([*labels, *restored_labels]) | {"metric": [each.name for each in metrics]}
+    with engine.running("sweep", (edits, restoring, metrics), **settings) as whole_run:
         parts = []
-        for side, own in sides:
-            variants = [[replace(edit, mode="patch") if own is restoring else edit] for edit in own]
-            part = Effects.of(side.measure(variants, metrics), labels_of(own), prompts)
-            parts.append(replace(part, clean=part.intervened, intervened=part.clean) if own is restoring else part)
+        if edits:
+            parts.append(effects_of(engine, [[edit] for edit in edits], labels, metrics))
+        if restoring:
+            parts.append(effects_of(engine, [[edit] for edit in restoring], restored_labels, metrics, restoring=True))
         effects = Effects.join(parts)
         engine.job.note(path=effects.path, plain_because=effects.plain_because, no_op_noise=effects.noise)
-        if whole:
+        if whole_run:
             engine.job.write(EFFECTS_FILE, effects.encode)
     return effects
 
 
-def labels_of(edits: Sequence[Edit]) -> list[dict[str, Any]]:
-    any_heads = any(edit.heads for edit in edits)
-    return [
-        {
-            "mode": edit.mode,
-            "component": edit.component,
-            "position": _position_label(edit.position),
-            "layer": edit.layer,
-        }
-        | ({"head": edit.heads[0] if edit.heads else WHOLE_LAYER} if any_heads else {})
-        for edit in edits
-    ]
-
-
-def _position_label(position: Position) -> str | int:
-    return -position.tokens if isinstance(position, FromEnd) else position
-
-
-def chosen_heads(adapter: Adapter, layers: Layers, heads: Iterable[Head] | None) -> list[Head]:
-    """`heads` are (layer, head) pairs, or head numbers to take in each of `layers`."""
-    wanted: list[Any] = list(range(adapter.n_heads) if heads is None else heads)
-    in_layers = check_layers(adapter, layers)
-    if all(not isinstance(head, Iterable) for head in wanted):
-        if isinstance(heads, tuple) and len(heads) == 2:
-            raise LensError(f"write heads=[{heads}] for that one head, or heads={list(heads)} for two in each layer")
-        wanted = list(product(in_layers, wanted))
-    chosen = [head for head in check_heads(adapter, wanted) if head[0] in in_layers]
-    if not chosen:
-        raise LensError("no head was chosen")
-    return chosen
-
-
-def _listed(value: Any) -> list[Any]:
-    listed = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
-    if not listed:
-        raise LensError("an empty list leaves nothing to sweep")
-    return list(dict.fromkeys(listed))
-
-
-def _choices(what: str, value: Names, choices: Sequence[str]) -> list[str]:
-    names = _listed(value)
-    for name in names:
-        check_choice(what, name, choices)
-    return names
-
-
-def _positions(prompts: Prompts, position: Positions) -> list[Position]:
-    return [place for name in _listed(position) for place in (_every_token(prompts) if name == "each" else [name])]
-
-
-def _every_token(prompts: Prompts) -> list[Position]:
-    """Prompts of different lengths line up at their ends."""
-    sides = [prompts] if prompts.counterfactual is None else [prompts, prompts.counterfactual]
-    lengths = torch.cat([side.lengths for side in sides])
-    shortest, longest = int(lengths.min()), int(lengths.max())
-    if shortest == longest:
-        return list(range(longest))
-    return [FromEnd(tokens) for tokens in range(longest, 0, -1)]
+def _distinct_values(labels: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """What `run.json` says of a sweep. Its fingerprint covers the rest."""
+    names = [name for name in ("mode", "component", "position", "layer") if name in labels[0]]
+    return {name: list(dict.fromkeys(label.get(name) for label in labels)) for name in names}

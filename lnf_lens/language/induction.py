@@ -9,11 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lnf_lens.engine.edits import Head
-from lnf_lens.engine.engine import BatchRun, Engine
-from lnf_lens.engine.writes import Tap, span_tokens, span_weights
+from lnf_lens.engine.batch_run import BatchRun
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.layout import span_tokens, span_weights
+from lnf_lens.engine.parts import Head
+from lnf_lens.engine.sites import PATTERN, Tap
 from lnf_lens.errors import check_range
-from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Model
 from lnf_lens.prompts.prompts import Position, Prompts
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
@@ -71,7 +74,7 @@ def _scores(position: Position, run: BatchRun) -> dict[str, Tensor]:
     queries, keys = span_tokens(where)[..., None], torch.arange(ids.shape[1])
     duplicate = (ids[:, None] == ids.gather(1, queries[..., 0])[..., None]) & (keys < queries)
     masks = torch.stack([duplicate.roll(1, 2), keys == queries - 1, duplicate])
-    weights = masks * (span_weights(where) / where.sum(1, keepdim=True))[..., None]
-    patterns = run.clean(Tap("pattern", layer, position) for layer in range(run.adapter.n_layers)).values()
+    weights = masks * (span_weights(run.prompts, position) / where.sum(1, keepdim=True))[..., None]
+    patterns = run.read([Tap(PATTERN, layer, position) for layer in range(run.adapter.n_layers)]).values()
     scores = torch.stack([torch.einsum("eqhk,peqk->peh", each.cpu().float(), weights) for each in patterns], dim=2)
     return dict(zip(PATTERNS, scores, strict=True))

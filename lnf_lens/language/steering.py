@@ -53,7 +53,9 @@ class Steer:
     def __call__(self, old: Float[Tensor, "token d_model"], example: Tensor) -> Float[Tensor, "token d_model"]:
         along = torch.from_numpy(self.direction.unit).to(old)
         if self.operation == "add":
-            distance = torch.where(torch.tensor(self.is_past)[example], -self.direction.gap, self.direction.gap).to(old)
+            distance = torch.where(
+                torch.tensor(self.is_past, device=example.device)[example], -self.direction.gap, self.direction.gap
+            ).to(old)
         else:
             distance = (self.direction.middle - old @ along) * (2 if self.operation == "flip" else 1)
         if self.control is not None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +13,15 @@ from torch import Tensor
 from lnf_lens.errors import LensError
 from lnf_lens.models import fingerprint
 from lnf_lens.models.kernels import FastLinear
+from lnf_lens.models.norms import BlockNorms, LinearNorm, through
 
 Model = Any
 Hook = tuple[str, Callable[..., Any]]
 # Takes a block's new keys and values, [batch, head, pos, d_head], and returns all that its queries may attend to.
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_ATTENTION_SITES = ("q", "k", "v", "pattern", "z")
+
+_TOKENS_AT_ONCE = 4096
 
 
 class Adapter(ABC):
@@ -35,6 +37,10 @@ class Adapter(ABC):
         self.d_model: int = cfg.d_model
         self.d_mlp: int = cfg.d_mlp or 0
         self.n_ctx: int = cfg.n_ctx
+        self.d_head: int = cfg.d_head
+        self.has_mlps: bool = not cfg.attn_only
+        # How many query heads share a key and a value.
+        self.group_size: int = cfg.n_heads // (cfg.n_key_value_heads or cfg.n_heads)
         self.key_width: int = (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         self.soft_cap: float = max(cfg.output_logits_soft_cap or 0.0, 0.0)
         embedding = next(model.embed.parameters())
@@ -44,11 +50,6 @@ class Adapter(ABC):
     @cached_property
     def _hook_points(self) -> dict[str, Any]:
         return dict(self.model.hook_dict)
-
-    def hook_name(self, site: str, layer: int) -> str:
-        name = f"blocks.{layer}.attn.hook_{site}" if site in _ATTENTION_SITES else f"blocks.{layer}.hook_{site}"
-        self.hook_point(name)
-        return name
 
     def hook_point(self, name: str) -> Any:
         if name not in self._hook_points:
@@ -79,30 +80,54 @@ class Adapter(ABC):
                 point.remove_hooks(level=level)
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
-        """No gradients, no dropout, and the fastest matrix products."""
+    def inference(self, gradients: bool = False, kernels: bool = True) -> Iterator[None]:
+        """No dropout, no autocast, and our matrix products. With `gradients`, they reach activations, never weights."""
         training = [module for module in self._modules if module.training]
+        learning = [weight for weight in self.model.parameters() if weight.requires_grad] if gradients else []
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad(), FastLinear():
+            for weight in learning:
+                weight.requires_grad_(False)
+            with (
+                torch.set_grad_enabled(gradients),
+                torch.autocast(self.device.type, enabled=False),
+                FastLinear() if kernels else nullcontext(),
+            ):
                 yield
         finally:
             for module in training:
                 module.training = True
+            for weight in learning:
+                weight.requires_grad_(True)
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:
         # A bridge holds its Hugging Face model outside its own tree of modules.
-        original = getattr(self.model, "original_model", self.model)
+        original: Any = getattr(self.model, "original_model", self.model)
         return list(dict.fromkeys([*self.model.modules(), *original.modules()]))
 
     @cached_property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.model.parameters())
 
+    @cached_property
+    def _block_devices(self) -> list[torch.device]:
+        return [next(block.parameters()).device for block in self.model.blocks]
+
     def block_device(self, layer: int) -> torch.device:
-        return next(self.model.blocks[layer].parameters()).device
+        return self._block_devices[layer]
+
+    @cached_property
+    def embedding_std(self) -> float:
+        """Of all the token embeddings' entries, as they enter the stream."""
+        count, total, squares = 0, 0.0, 0.0
+        for tokens in torch.arange(self.d_vocab, device=self.device).split(_TOKENS_AT_ONCE):
+            entries = self.model.embed(tokens[None]).detach().float()
+            count += entries.numel()
+            total += float(entries.sum())
+            squares += float(entries.square().sum())
+        return (squares / count - (total / count) ** 2) ** 0.5
 
     def describe(self) -> dict[str, Any]:
         """What `run.json` records, with hashes of all the weights and settings."""
@@ -180,8 +205,14 @@ class Adapter(ABC):
     ) -> Float[Tensor, "batch query d_model"]:
         """The model's own block, under any mask. The queries are the last of the keys."""
 
-    @abstractmethod
-    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]: ...
+    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
+        norm = self.final_norm_module
+        weight = None if norm is None else next(norm.parameters(), None)
+        return through(norm, resid if weight is None else resid.to(weight.device))
+
+    @property
+    def final_norm_module(self) -> torch.nn.Module | None:
+        return getattr(self.model, "ln_final", None)
 
     @abstractmethod
     def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]: ...
@@ -191,29 +222,58 @@ class Adapter(ABC):
         """A view of one layer's W_O."""
 
     @abstractmethod
-    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
-        """What `hook_q`, `hook_k` or `hook_v` would hold if the block's input were `resid`."""
+    def input_weights(
+        self, layer: int, name: str
+    ) -> tuple[Float[Tensor, "head d_head d_model"], Float[Tensor, "head d_head"] | None]:
+        """Views of the weights and bias of "q", "k" or "v", for as many heads as have their own."""
 
     @abstractmethod
+    def output_bias(self, layer: int) -> Float[Tensor, " d_model"] | None: ...
+
+    @abstractmethod
+    def norms_follow(self, layer: int) -> bool:
+        """Whether attention and the MLP read the raw stream, so that `ln1` and `ln2` are the norms of their outputs."""
+
+    @abstractmethod
+    def is_parallel(self, layer: int) -> bool:
+        """Whether the MLP reads the block's input, and so not its own layer's heads."""
+
+    @abstractmethod
+    def _projected(self, layer: int, name: str, normed: Float[Tensor, "batch pos d_model"]) -> Tensor: ...
+
+    @abstractmethod
+    def _combined(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos d_model"]: ...
+
+    def norms(self, layer: int) -> BlockNorms:
+        block = self.model.blocks[layer]
+        first, second = block.ln1, getattr(block, "ln2", block.ln1)
+        if self.norms_follow(layer):
+            return BlockNorms(None, first, None, second)
+        return BlockNorms(first, getattr(block, "ln1_post", None), second, getattr(block, "ln2_post", None))
+
+    def linear_norm(self, norm: torch.nn.Module | None, layer: int) -> LinearNorm:
+        like = torch.empty(self.d_model, dtype=self.dtype, device=self.block_device(layer))
+        return LinearNorm.of(norm, like, self.model.cfg.eps)
+
+    def project(self, layer: int, name: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        """What `hook_q`, `hook_k` or `hook_v` would hold if the block's input were `resid`."""
+        normed = through(self.norms(layer).before_attention, resid.to(self.block_device(layer)))
+        return self._projected(layer, name, normed)
+
     def attention_output(
         self, layer: int, z: Float[Tensor, "batch pos head d_head"]
     ) -> Float[Tensor, "batch pos d_model"]:
         """What the layer adds to the residual stream for this `z`, after any norm that follows attention."""
+        return through(self.norms(layer).after_attention, self._combined(layer, z))
+
+    def mlp_output(self, layer: int, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
+        """What the layer's MLP adds to the residual stream if it reads `resid`."""
+        norms = self.norms(layer)
+        output = self.model.blocks[layer].mlp(through(norms.before_mlp, resid.to(self.block_device(layer))))
+        return through(norms.after_mlp, output[0] if isinstance(output, tuple) else output)
 
 
 def additive_mask(visible: Bool[Tensor, "batch query key"], dtype: torch.dtype) -> Float[Tensor, "batch 1 query key"]:
     return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)[:, None]
-
-
-def adapt(model: Model) -> Adapter:
-    from lnf_lens.models.bridge import BridgeAdapter, TransformerBridge
-    from lnf_lens.models.hooked import HookedAdapter, HookedTransformer
-
-    if isinstance(model, HookedTransformer):
-        return HookedAdapter(model)
-    if isinstance(model, TransformerBridge):
-        return BridgeAdapter(model)
-    raise LensError(
-        f"expected a HookedTransformer or a TransformerBridge, not a {type(model).__name__}; "
-        "lnf_lens.load_model(name) gives one"
-    )

@@ -19,8 +19,6 @@ __all__ = ["BridgeAdapter", "TransformerBridge"]
 
 # Hugging Face model types whose embeddings, masks and logits are known to be as `BridgeAdapter` builds them.
 _PACKED_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "olmo2", "phi3")
-# These feed attention the raw residual stream. The bridge's `ln1` is then the norm that follows it.
-_NORM_AFTER_TYPES = ("olmo2", "olmo3")
 
 
 class BridgeAdapter(Adapter):
@@ -117,30 +115,40 @@ class BridgeAdapter(Adapter):
             _release_pattern(block)
         return output[0] if isinstance(output, tuple) else output
 
-    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
-        return self.model.ln_final(resid.to(next(self.model.ln_final.parameters()).device))
-
     def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
         return self.model.unembed.W_U.T, self.model.unembed.b_U
 
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
-        projection = self.model.blocks[layer].attn.o.original_component
-        weight = projection.weight.T if isinstance(projection, torch.nn.Linear) else projection.weight
-        return weight.unflatten(0, (self.n_heads, -1))
+        return _by_output(self.model.blocks[layer].attn.o).T.unflatten(0, (self.n_heads, -1))
 
-    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
-        block = self.model.blocks[layer]
-        normed = resid if self._config.model_type in _NORM_AFTER_TYPES else block.ln1(resid)
-        return getattr(block.attn, site)(normed).unflatten(-1, (-1, self.model.cfg.d_head))
+    def output_bias(self, layer: int) -> Float[Tensor, " d_model"] | None:
+        return self.model.blocks[layer].attn.o.original_component.bias
 
-    def attention_output(
-        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
-    ) -> Float[Tensor, "batch pos d_model"]:
-        block = self.model.blocks[layer]
-        output = block.attn.o(z.flatten(2))
-        if self._config.model_type in _NORM_AFTER_TYPES:
-            return block.ln1(output)
-        return block.ln1_post(output) if hasattr(block, "ln1_post") else output
+    def input_weights(
+        self, layer: int, name: str
+    ) -> tuple[Float[Tensor, "head d_head d_model"], Float[Tensor, "head d_head"] | None]:
+        projection = getattr(self.model.blocks[layer].attn, name)
+        bias = projection.original_component.bias
+        by_head = (-1, self.d_head)
+        return _by_output(projection).unflatten(0, by_head), None if bias is None else bias.unflatten(0, by_head)
+
+    def norms_follow(self, layer: int) -> bool:
+        return bool(getattr(self.model.blocks[layer], "mlp_reads_resid_directly", False))
+
+    def is_parallel(self, layer: int) -> bool:
+        return f"blocks.{layer}.hook_resid_mid" not in self._hook_points
+
+    def _projected(self, layer: int, name: str, normed: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        return getattr(self.model.blocks[layer].attn, name)(normed).unflatten(-1, (-1, self.d_head))
+
+    def _combined(self, layer: int, z: Float[Tensor, "batch pos head d_head"]) -> Float[Tensor, "batch pos d_model"]:
+        return self.model.blocks[layer].attn.o(z.flatten(2))
+
+
+def _by_output(projection: Any) -> Float[Tensor, "output input"]:
+    """GPT-2's `Conv1D` stores its weights the other way round."""
+    module = projection.original_component
+    return module.weight.T if type(module).__name__ == "Conv1D" else module.weight
 
 
 class _Cache:

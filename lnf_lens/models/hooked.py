@@ -7,12 +7,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens import HookedTransformer, HookedTransformerConfig
+from transformer_lens.components.transformer_block import POST_NORM_ARCHITECTURES
 
 from lnf_lens.models.adapter import Adapter, Extend, additive_mask
 
 __all__ = ["HookedAdapter", "HookedTransformer", "build_hooked"]
-
-_NORM_AFTER = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
 
 
 def build_hooked(config: dict[str, Any], state: dict[str, Tensor]) -> HookedTransformer:
@@ -26,6 +25,11 @@ def build_hooked(config: dict[str, Any], state: dict[str, Tensor]) -> HookedTran
 
 class HookedAdapter(Adapter):
     token_hook = "hook_embed"
+
+    def __init__(self, model: HookedTransformer) -> None:
+        super().__init__(model)
+        if model.cfg.ungroup_grouped_query_attention:
+            self.group_size = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         config = {**self.model.cfg.to_dict(), "tokenizer_name": None, "n_devices": 1}
@@ -83,30 +87,40 @@ class HookedAdapter(Adapter):
         finally:
             block.attn.cfg.attention_dir = direction
 
-    def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
-        return resid if self.model.cfg.normalization_type is None else self.model.ln_final(resid)
-
     def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
         return self.model.unembed.W_U.T, self.model.unembed.b_U
 
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return self.model.blocks[layer].attn.W_O
 
-    def project(self, layer: int, site: str, resid: Float[Tensor, "batch pos d_model"]) -> Tensor:
-        block, cfg = self.model.blocks[layer], self.model.cfg
-        normed = resid if cfg.original_architecture in _NORM_AFTER else block.ln1(resid)
-        grouped = site != "q" and cfg.n_key_value_heads is not None and not cfg.ungroup_grouped_query_attention
-        weight, bias = (getattr(block.attn, f"{'_' * grouped}{kind}_{site.upper()}") for kind in "Wb")
-        return torch.einsum("bpm,hmd->bphd", normed, weight) + bias
+    def output_bias(self, layer: int) -> Float[Tensor, " d_model"] | None:
+        return self.model.blocks[layer].attn.b_O
 
-    def attention_output(
-        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
-    ) -> Float[Tensor, "batch pos d_model"]:
-        block, cfg = self.model.blocks[layer], self.model.cfg
-        output = z.flatten(2) @ block.attn.W_O.flatten(0, 1) + block.attn.b_O
-        if cfg.original_architecture in _NORM_AFTER:
-            return block.ln1(output)
-        return block.ln1_post(output) if cfg.use_normalization_before_and_after else output
+    def input_weights(
+        self, layer: int, name: str
+    ) -> tuple[Float[Tensor, "head d_head d_model"], Float[Tensor, "head d_head"] | None]:
+        attention = self.model.blocks[layer].attn
+        if name == "q":
+            return attention.W_Q.mT, attention.b_Q
+        # Under grouped-query attention, W_K and W_V are copies for every head. The originals have an underscore.
+        if name == "k":
+            return (attention._W_K.mT, attention._b_K) if self.group_size > 1 else (attention.W_K.mT, attention.b_K)
+        return (attention._W_V.mT, attention._b_V) if self.group_size > 1 else (attention.W_V.mT, attention.b_V)
+
+    def norms_follow(self, layer: int) -> bool:
+        return self.model.cfg.original_architecture in POST_NORM_ARCHITECTURES
+
+    def is_parallel(self, layer: int) -> bool:
+        return bool(self.model.cfg.parallel_attn_mlp)
+
+    def _projected(self, layer: int, name: str, normed: Float[Tensor, "batch pos d_model"]) -> Tensor:
+        weight, bias = self.input_weights(layer, name)
+        assert bias is not None
+        return torch.einsum("bpm,hdm->bphd", normed, weight) + bias
+
+    def _combined(self, layer: int, z: Float[Tensor, "batch pos head d_head"]) -> Float[Tensor, "batch pos d_model"]:
+        attention = self.model.blocks[layer].attn
+        return z.flatten(2) @ attention.W_O.flatten(0, 1) + attention.b_O
 
 
 class _CacheEntry:

@@ -18,16 +18,38 @@ class FastLinear(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _AVAILABLE and not kwargs:
-            if func is torch.nn.functional.linear and _suits(*args[:2]):
-                return _linear(*args)
-            if func is torch.addmm and args[0].ndim == 1 and _suits(*args[1:]):
-                return _linear(args[1], args[2].T, args[0])
+            if func is torch.nn.functional.linear and _suits(*args):
+                return _with_gradient(*args)
+            if func is torch.addmm and args[0].ndim == 1 and _suits(args[1], args[2], args[0]):
+                return _with_gradient(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad)):
+        return False
     dense = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS
     return dense and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
+
+
+def _with_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _DifferentiableLinear.apply(x, weight.detach(), None if bias is None else bias.detach())
+    return _linear(x, weight, bias)
+
+
+class _DifferentiableLinear(torch.autograd.Function):
+    """oneDNN's kernel has no gradient of its own. The input's is the same product with the weights transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (weight,) = ctx.saved_tensors
+        return _with_gradient(gradient, weight.T), None, None
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,7 +10,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from lnf_lens.errors import LensError
-from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Model
 from lnf_lens.models.load import opening_ids
 from lnf_lens.prompts.chat import Chat
 from lnf_lens.prompts.columns import ENDINGS

@@ -13,9 +13,12 @@ from lnf_lens.boolean.normal_form.coefficients import wide_frame
 from lnf_lens.boolean.training.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
 from lnf_lens.digest import digest
 from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.metrics import Metrics, choose_metrics
+from lnf_lens.engine.parts import check_layers
 from lnf_lens.errors import check_range
-from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.sweep import EFFECTS_FILE, Layers, Names, Positions, sweep_heads
+from lnf_lens.interventions.effects import EFFECTS_FILE, Effects
+from lnf_lens.interventions.modes import Layers, Modes, Names, Positions, listed
+from lnf_lens.interventions.sweep import sweep_components, sweep_heads
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Model
 from lnf_lens.progress import progress_bar
@@ -31,16 +34,21 @@ _PLOTTED_SEEDS = 32
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ablation(Shown):
-    """`highlights` is the table worth printing, and `study` the whole report."""
+    """A sweep with its report: `effects`, the `highlights` that are worth printing, and the whole `study`.
+
+    >>> ll.ablate_function("x1 ^ x2").study.save_report("xor.html")
+    """
 
     effects: Effects
     study: Study
     highlights: pd.DataFrame
 
     def to_frame(self) -> pd.DataFrame:
+        """A row for each head."""
         return self.study.tables["heads"]
 
     def plot(self) -> figures.Figure:
+        """The heatmap, with stars on the largest effects."""
         return self.study.figures[0]
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
@@ -66,7 +74,10 @@ def ablate_function(
     job: Job | None = None,
     **training: Any,
 ) -> Ablation:
-    """Train `function`, sweep the heads of each solved seed, and set the LNF's predictions beside the measurements."""
+    """Train `function`, sweep the heads of each solved seed, and set the LNF's predictions beside the measurements.
+
+    >>> ll.ablate_function("majority:5", heads=3, seeds=4, mode=["zero", "mean"]).to_frame()
+    """
     function, job, seeds = BooleanFunction.parse(function), job or Job(), check_seeds(seeds)
     recipe, prompts = choose_recipe(training.pop("recipe", "default"), **training), Prompts.from_function(function)
     options: dict[str, Any] = {"mode": mode, "metric": metric, "layers": layers, "position": position}
@@ -130,23 +141,32 @@ def ablate_model(
     model: Model,
     prompts: Prompts,
     mode: Names = "zero",
-    metric: Names | None = None,
+    metric: Metrics = None,
     *,
+    component: Names = "head",
     layers: Layers = None,
     position: Positions = "last",
+    reference: Prompts | None = None,
+    per_position: bool = False,
     top: int = 5,
     job: Job | None = None,
 ) -> Ablation:
-    """`sweep_heads`, with a report."""
-    engine = Engine(model, prompts, job=job)
-    options: dict[str, Any] = {"mode": mode, "metric": metric, "layers": layers, "position": position}
-    with engine.running("ablate", **options):
-        effects = sweep_heads(model, prompts, **options, job=engine.job)
+    """A sweep over any `component` of `sweep_heads`, `sweep_layers` or `sweep_neurons` ("neuron"), with a report.
+
+    >>> ll.ablate_model(lm, prompts, ["zero", "patch"], job=ll.Job("heads")).plot()
+    """
+    engine, metrics = Engine(model, prompts, job=job), choose_metrics(prompts, metric)
+    modes = Modes(reference=reference, per_position=per_position)
+    options: dict[str, Any] = {"component": listed(component), "mode": listed(mode), "position": listed(position)}
+    options["layers"] = check_layers(engine.adapter, layers)
+    with engine.running("ablate", (metrics, modes), **options, metric=[each.name for each in metrics]):
+        effects = sweep_components(engine, **options, metric=metrics, modes=modes)
         stars = effects.top(top).drop(columns="significant", errors="ignore")
         highlights = stars if len(stars) else effects._preview()[1]
         tables = {"heads": effects.summary(), "prompts": prompts.to_frame(tokens=True)}
         findings = _model_findings(effects, top) + _token_findings(prompts)
-        section = Section("Which heads matter?", findings, [effects.plot(top), highlights])
+        parts = {"head": "heads", "neuron": "neurons"}.get("".join(options["component"]), "parts")
+        section = Section(f"Which {parts} matter?", findings, [effects.plot(top), highlights])
         shown = ["prompt", "answer", "scored_answer", "foil", "scored_foil", "source", "counterfactual"]
         first = tables["prompts"].head(5).filter(shown)
         examples = Section("The first prompts", evidence=[first])
@@ -174,7 +194,7 @@ def _model_findings(effects: Effects, top: int) -> list[str]:
     if "significant" in summary:
         findings.append(
             f"{int(summary['significant'].sum()):,} of {len(summary):,} effects can be told from zero on these "
-            f"{units:,} independent prompts or groups, allowing for testing every head. Stars go to the largest "
+            f"{units:,} independent prompts or groups, allowing for testing them all. Stars go to the largest "
             f"{top} of those."
         )
     return findings

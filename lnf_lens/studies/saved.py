@@ -6,8 +6,7 @@ from pathlib import Path
 from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.training.runs import RUNS_FILE, Runs
 from lnf_lens.errors import LensError
-from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.sweep import EFFECTS_FILE
+from lnf_lens.interventions.effects import EFFECTS_FILE, Effects
 from lnf_lens.jobs.record import RECORD, read_record
 from lnf_lens.jobs.replace import current
 from lnf_lens.jobs.store import saved_kind

@@ -73,7 +73,7 @@ def test_path_patching_reaches_one_head_only(kind, into, tiny_model, tiny_folder
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "gemma3_text", "olmo2", "phi3"])
 def test_projections_and_outputs_are_the_models_own(kind, tiny_model):
-    from lnf_lens.models.adapter import adapt
+    from lnf_lens.models.adapt import adapt
 
     model = tiny_model(kind)
     adapter = adapt(model)

@@ -12,8 +12,8 @@ import lnf_lens as ll
 from lnf_lens.engine import batches
 from lnf_lens.engine.edits import edge_taps, source_term
 from lnf_lens.engine.engine import Engine
-from lnf_lens.engine.writes import Tap
-from lnf_lens.models.adapter import adapt
+from lnf_lens.engine.sites import HEAD, Tap
+from lnf_lens.models.adapt import adapt
 from lnf_lens.models.bridge import BridgeAdapter
 from support import tiny
 from support.oracle import Oracle
@@ -83,8 +83,8 @@ def test_an_edge_leaves_the_heads_of_its_group_untouched(lm, prompts):
 
 
 def test_edges_sum_to_z_with_the_value_bias_counted_once(lm, prompts):
-    readings = Engine(lm, prompts).clean([Tap("z", 1), *edge_taps(1, "last", "all")])
-    torch.testing.assert_close(source_term(readings, prompts, 1, "last", "all"), readings[Tap("z", 1)])
+    readings = Engine(lm, prompts).read([Tap(HEAD, 1), *edge_taps(1, "last", "all")])
+    torch.testing.assert_close(source_term(readings, prompts, 1, "last", "all"), readings[Tap(HEAD, 1)])
 
 
 def test_run_json_records_weight_processing(tiny_folder, prompts, tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lnf_lens as ll
-from lnf_lens.models.adapter import adapt
+from lnf_lens.models.adapt import adapt
 from support import tiny
 
 

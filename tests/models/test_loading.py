@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import lnf_lens as ll
-from lnf_lens.models.adapter import adapt
+from lnf_lens.models.adapt import adapt
 from lnf_lens.models.load import opening_ids
 from support import tiny
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.metrics import choose_metrics
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
@@ -12,8 +13,9 @@ from lnf_lens.studies.tense.setting import METRICS, Setting, labels
 
 
 def behaviour(setting: Setting) -> Study:
+    metrics = choose_metrics(setting.fixed_prompts, METRICS)
     with setting.sharing():
-        clean = Engine(setting.model, setting.fixed_prompts, job=setting.job).measure([()], METRICS).clean
+        clean = Engine(setting.model, setting.fixed_prompts, job=setting.job).measure([], metrics).clean
     fixed = labels(setting.fixed_prompts).assign(**clean, kept=clean["logit_diff"] > 0)
     generated = setting.generated.assign(group=fixed["group"], kept=setting.generated["outcome"] == "kept")
     judged = generated[generated["outcome"].isin(["kept", "changed"])]

@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from lnf_lens.interventions.effects import WHOLE_LAYER, Effects
-from lnf_lens.interventions.sweep import sweep_layers, sweep_paths
+from lnf_lens.engine.edits import WHOLE_LAYER
+from lnf_lens.interventions.effects import Effects
+from lnf_lens.interventions.paths import sweep_paths
+from lnf_lens.interventions.sweep import sweep_layers
 from lnf_lens.report.display import head_name, with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study

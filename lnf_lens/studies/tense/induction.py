@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from lnf_lens.engine.edits import Head
-from lnf_lens.interventions.joint import ablation_curve
+from lnf_lens.engine.parts import Head
+from lnf_lens.interventions.curve import ablation_curve
 from lnf_lens.language.induction import induction_scores, pattern_scores
 from lnf_lens.language.tasks import Task
 from lnf_lens.prompts.prompts import Prompts

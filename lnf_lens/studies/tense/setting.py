@@ -11,16 +11,17 @@ import pandas as pd
 from lnf_lens import limits
 from lnf_lens.choices import PREFIXES, STYLES, TASKS
 from lnf_lens.engine.clean import SharedPasses, sharing_clean_passes
-from lnf_lens.engine.edits import Head, check_layers
+from lnf_lens.engine.parts import Head, check_layers
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.interventions.edges import EdgeTable, edge_table
 from lnf_lens.interventions.generate import continuations
-from lnf_lens.interventions.sweep import Layers
+from lnf_lens.interventions.modes import Layers
 from lnf_lens.jobs.job import Job
 from lnf_lens.language.grammar import find_tensed_verb
 from lnf_lens.language.sentences import Clause, Pair
 from lnf_lens.language.tasks import Example, Sentences, Task
-from lnf_lens.models.adapter import Model, adapt
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Model
 from lnf_lens.prompts.prompts import Prompts
 
 METRICS = ("logit_diff", "logprob")

@@ -6,8 +6,10 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from lnf_lens.engine.edits import Edit
+from lnf_lens.engine.edits import Transform
 from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.metrics import NAMED
+from lnf_lens.engine.sites import RESID, Tap
 from lnf_lens.interventions import hooks
 from lnf_lens.language.activations import residuals
 from lnf_lens.language.steering import Direction, Steer
@@ -43,7 +45,7 @@ def steering(setting: Setting) -> Study:
     # With the other tense as the answer and no foil, accuracy says exactly whether greedy decoding gives that form.
     assert prompts.foils is not None
     engine = Engine(setting.model, replace(prompts, answers=prompts.foils, foils=None), job=setting.job)
-    measured = engine.measure([[edit] for edit in edits], ("accuracy",))
+    measured = engine.measure([[edit] for edit in edits], [NAMED["accuracy"]])
     groups = labels(prompts)["group"]
     grid[["flipped", "low", "high"]] = [estimate(column > 0, groups) for column in measured.values["accuracy"].T]
     real = grid[grid["direction"] == "tense"].sort_values(
@@ -63,18 +65,18 @@ def steering(setting: Setting) -> Study:
     return Study("", [Section("Can the tense be steered from the source?", findings, evidence)], tables)
 
 
-def _grid(setting: Setting, training: Prompts, prompts: Prompts) -> tuple[pd.DataFrame, list[Edit]]:
+def _grid(setting: Setting, training: Prompts, prompts: Prompts) -> tuple[pd.DataFrame, list[Transform]]:
     """Each edit is followed by its control."""
     layers = sorted(setting.layers)
     layers = [layers[k] for k in np.unique(np.linspace(0, len(layers), _LAYERS, endpoint=False).astype(int))]
     streams = residuals(setting.model, training, _SCOPES.values(), layers)
     trained_past, past = ((labels(each)["tense"] == "past").to_numpy() for each in (training, prompts))
-    rows, edits = [], list[Edit]()
+    rows, edits = [], list[Transform]()
     for (scope, position), (k, layer) in product(_SCOPES.items(), enumerate(layers)):
         direction = Direction.between(streams[_SCOPES["source verb"]][k], trained_past, streams[position][k])
         for (operation, strength), random in product(_DOSES, (False, True)):
             steer = Steer(direction, operation, strength, past, control=len(edits) if random else None)
-            edits.append(Edit("transform", "resid", layer, position=position, change=steer))
+            edits.append(Transform(Tap(RESID, layer, position), None, steer))
             rows.append((scope, layer, operation, strength, "random" if random else "tense"))
     return pd.DataFrame(rows, columns=["scope", "layer", "operation", "strength", "direction"]), edits
 
@@ -88,14 +90,21 @@ def _finding(grid: pd.DataFrame, row: int) -> str:
     return f"The best {_name(grid.loc[row])}, flips {real}; a random direction flips {control}."
 
 
-def _free_generation(setting: Setting, examples: list[Example], real: Edit, control: Edit) -> tuple[pd.DataFrame, str]:
+def _free_generation(
+    setting: Setting, examples: list[Example], real: Transform, control: Transform
+) -> tuple[pd.DataFrame, str]:
     prompts = setting.task.prompts(setting.model, examples, "start")
     sentences, shares = labels(prompts)[["sentence", "tense"]].copy(), []
     for name, edit in (("unsteered", None), ("steered", real), ("random", control)):
         recipe = []
-        if edit and edit.change:
+        if edit:
             recipe = hooks.transform(
-                setting.model, prompts, edit.change, component="resid", layers=edit.layer, position=edit.position
+                setting.model,
+                prompts,
+                edit.function,
+                component="resid",
+                layers=edit.tap.layer,
+                position=edit.tap.position,
             )
         found = setting.paraphrases(examples, prompts, recipe)
         sentences[[f"{name}_paraphrase", f"{name}_outcome"]] = found[["paraphrase", "outcome"]]

@@ -1,0 +1,61 @@
+"""The model's own rounding, and whether the fast path agrees with the plain one to within that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lnf_lens.engine.baselines import Baseline
+from lnf_lens.engine.batch_run import BatchRun
+from lnf_lens.engine.edits import Edit, Transform, Variants
+from lnf_lens.engine.sites import RESID, Tap
+
+_CHECKED_VARIANTS = 4
+# Disagreement that rounding explains in any model, as a share of the metric, by bytes per number.
+_ROUNDING = {8: 1e-9, 4: 2e-4, 2: 0.05}
+_NOISE_MULTIPLE = 10
+
+
+def _nudged(resid: Tensor, example: object = None, hook: object = None) -> Tensor:
+    """Changes the embedding in its last bit, so that all that follows rounds anew."""
+    return resid * (1 + torch.finfo(resid.dtype).eps)
+
+
+NUDGE = Transform(Tap(RESID, 0, "last"), None, _nudged)
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """The same few examples, with one metric, on both paths."""
+
+    fast: BatchRun
+    plain: BatchRun
+    prepared: dict[Baseline, Baseline]
+
+    def disagreement(self, variants: Variants) -> float | None:
+        """The largest gap on a no-op and a few of the variants, if rounding doesn't explain it."""
+        adapter, chosen = self.fast.adapter, _spread(variants)
+        with adapter.inference():
+            plain = self._scores(self.plain, chosen)
+            gap = float((self._scores(self.fast, chosen) - plain).abs().max())
+            if gap <= _ROUNDING[adapter.dtype.itemsize] * max(1, float(plain.abs().max())):
+                return None
+            with adapter.hooked([(RESID.hook_name(adapter, 0), _nudged)]):
+                noise = float((self._scores(self.plain, chosen) - plain).abs().max())
+        return None if gap <= _NOISE_MULTIPLE * noise else gap
+
+    def _scores(self, run: BatchRun, variants: Variants) -> Tensor:
+        (scores,) = run.score(run.resolve(variants, self.prepared)).values()
+        return scores
+
+
+def _spread(variants: Variants) -> list[Sequence[Edit]]:
+    """One variant from the middle of each kind. The first kind gives its first, which passes through most layers."""
+    kinds: dict[Any, list[Sequence[Edit]]] = {}
+    for variant in filter(None, variants):
+        label = variant[0].label()
+        kinds.setdefault((label.get("mode"), label.get("component")), []).append(variant)
+    chosen = [alike[len(alike) // 2] for alike in kinds.values()]
+    return [alike[0] for alike in list(kinds.values())[:1]] + chosen[1:_CHECKED_VARIANTS]

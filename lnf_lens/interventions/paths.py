@@ -1,0 +1,92 @@
+"""A sweep over the direct paths into some receivers."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from lnf_lens.engine.additive import check_additive
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.metrics import Metrics
+from lnf_lens.engine.parts import EMBEDDING, Head, Receiver, Sender, all_senders, parse_receiver, parse_sender
+from lnf_lens.engine.paths import PatchPaths
+from lnf_lens.errors import LensError
+from lnf_lens.interventions.effects import Effects
+from lnf_lens.interventions.modes import recipe_writes
+from lnf_lens.interventions.sweep import run_sweep
+from lnf_lens.jobs.job import Job
+from lnf_lens.models.adapter import Adapter, Hook, Model
+from lnf_lens.prompts.positions import Position
+from lnf_lens.prompts.prompts import Prompts
+
+Part: TypeAlias = str | Head
+Parts: TypeAlias = Part | Sequence[Part]
+
+
+def sweep_paths(
+    model: Model,
+    prompts: Prompts,
+    head: Parts,
+    into: str = "q",
+    metric: Metrics = None,
+    *,
+    senders: Sequence[Parts] | None = None,
+    position: Position = "last",
+    sender_position: Position | None = None,
+    given: Sequence[Hook] | None = None,
+    fast: bool = True,
+    job: Job | None = None,
+) -> Effects:
+    """The effect of patching the direct path from each earlier part into a receiver, and no other path.
+
+    >>> ll.sweep_paths(lm, prompts, "logits")
+    >>> ll.sweep_paths(lm, prompts, [(9, 6), (9, 9)], "q", senders=["embed", "MLP0", ["L8H6", "L8H10"]])
+
+    `head` is the receiver: "logits", an MLP ("MLP9"), a head, whose input `into` is "q", "k" or "v", or a list of
+    those, which are patched together. `senders` default to every earlier head and MLP, and to the embedding too
+    unless the receiver is one (layer, head) pair. A list among them is patched together. MLP rows have head −1.
+
+    A sender takes its counterfactual value at `sender_position`: by default the source for keys and values, and
+    otherwise `position`. A receiving head feels it only at `position`.
+    """
+    engine = Engine(model, prompts, fast, job, recipe_writes(given, prompts))
+    adapter = engine.adapter
+    check_additive(adapter, "path patching")
+    receivers = tuple(dict.fromkeys(parse_receiver(adapter, part, into) for part in _listed(head)))
+    if sender_position is None:
+        sender_position = _default_position(receivers, position)
+    if senders is not None:
+        named = [senders] if _is_one_part(senders) else _listed(senders)
+        groups = [tuple(dict.fromkeys(parse_sender(adapter, part) for part in _listed(each))) for each in named]
+        _check_upstream(adapter, [sender for group in groups for sender in group], receivers)
+    else:
+        upstream = [sender for sender in all_senders(adapter) if any(sender.reaches(r, adapter) for r in receivers)]
+        if _is_one_part(head) and not isinstance(head, str) and upstream != [EMBEDDING]:
+            upstream.remove(EMBEDDING)
+        groups = [(sender,) for sender in upstream]
+    return run_sweep(engine, [PatchPaths(group, receivers, sender_position, position) for group in groups], metric)
+
+
+def _is_one_part(parts: Any) -> bool:
+    if isinstance(parts, str) or not isinstance(parts, Iterable):
+        return True
+    return any(isinstance(item, Integral) for item in parts)
+
+
+def _listed(parts: Any) -> list[Any]:
+    listed = [parts] if _is_one_part(parts) else list(parts)
+    if not listed:
+        raise LensError("an empty list names no sender or receiver")
+    return listed
+
+
+def _default_position(receivers: Sequence[Receiver], position: Position) -> Position:
+    defaults = {"source" if receiver.input in ("k", "v") else position for receiver in receivers}
+    if len(defaults) > 1:
+        raise LensError("these receivers read at different positions; give sender_position")
+    return defaults.pop()
+
+
+def _check_upstream(adapter: Adapter, senders: Iterable[Sender], receivers: Sequence[Receiver]) -> None:
+    for sender in senders:
+        if not any(sender.reaches(receiver, adapter) for receiver in receivers):
+            raise LensError(f"{sender.name} has no path into {', '.join(receiver.name for receiver in receivers)}")
