@@ -25,6 +25,7 @@ _HOMES = {
     "boolean.complexity.certificate": ["Certificate"],
     "language.tasks": ["tense_prompts"],
     "language.induction": ["induction_scores"],
+    "language.classics": ["indirect_object_table", "three_name_table", "greater_than_table"],
     "studies.ablation": ["ablate_function", "ablate_model"],
     "studies.probe.study": ["probe_study"],
     "studies.tense.study": ["TenseStudy", "tense_study"],
