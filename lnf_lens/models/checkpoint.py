@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from lnf_lens.errors import LensError
+from lnf_lens.models.failures import refusing
 
 # Such a model's unembedding, if it has one, is not what it was trained to use.
 _OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
@@ -29,7 +30,8 @@ def read_checkpoint(name: str, revision: str | None, dtype: torch.dtype, device_
     _refuse_lora(name, revision)
     commit = _commit(name, revision)
     options = {"revision": commit, "trust_remote_code": False}
-    config = AutoConfig.from_pretrained(name, **options)
+    with refusing("its config.json is missing or invalid", "correct it, or download it again"):
+        config = AutoConfig.from_pretrained(name, **options)
     _check_config(config)
     if getattr(config, "activation_function", None) == "gelu_new":
         # The same function, in one kernel instead of eight.
@@ -88,11 +90,8 @@ def _read_tokenizer(name: str, options: dict[str, Any]) -> Any:
 
     problem = "its tokenizer files are missing or unreadable"
     advice = "put them beside the weights with tokenizer.save_pretrained(folder)"
-    try:
+    with refusing(problem, advice):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise LensError(f"{problem} ({cause}); {advice}") from error
     # Without its files, a tokenizer of most classes is built all the same, and knows only its special tokens.
     if len(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids)) < 2:
         raise LensError(f"{problem}; {advice}")

@@ -12,6 +12,7 @@ from lnf_lens.errors import LensError, check_choice
 from lnf_lens.models.bos import opening_ids
 from lnf_lens.models.checkpoint import read_checkpoint
 from lnf_lens.models.devices import pick_device
+from lnf_lens.models.failures import refusing
 from lnf_lens.models.quiet import quietly
 from lnf_lens.models.wrap import wrap
 
@@ -52,11 +53,10 @@ def load_model(
 def load_source(source: Source) -> Any:
     device_map = "auto" if source.device == "auto" else {"": pick_device(source.device)}
     try:
-        with quietly():
+        with quietly(), refusing("it cannot be read", "check its name and its files"):
             checkpoint = read_checkpoint(source.name, source.revision, getattr(torch, source.dtype), device_map)
             model = wrap(checkpoint.model, checkpoint.tokenizer, source.name)
-    except (LensError, OSError, ValueError, KeyError, RuntimeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise LensError(f"cannot load model {source.name!r}: {cause}") from error
+    except LensError as error:
+        raise LensError(f"cannot load model {source.name!r}: {error}") from error
     SOURCES[model] = replace(source, revision=checkpoint.commit)
     return model

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lnf_lens.errors import LensError
 from lnf_lens.models.bos import adding_bos
+from lnf_lens.models.failures import refusing
 from lnf_lens.models.mends import mend_attention, mend_batching
 
 _TRIAL_TEXT = "When Mary and John went to the store, John gave a drink to Mary, and Mary gave"
@@ -28,16 +29,11 @@ def wrap(original: Any, tokenizer: Any, name: str) -> Any:
     noise = _rounding_noise(original, tokens, expected)
 
     kind = type(original).__name__
-    try:
+    with refusing(f"TransformerLens can't run this {kind}", "use another architecture"):
         bridge = _build_bridge(original, tokenizer, name)
         mend_attention(bridge)
         mend_batching(bridge)
         found = _logprobs(bridge, tokens)
-    except LensError:
-        raise
-    except (ValueError, TypeError, AttributeError, KeyError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        raise LensError(f"TransformerLens can't run this {kind} ({cause}); use another architecture") from error
 
     gap = float((found - expected).abs().mean())
     if not gap <= max(_TOLERANCE, _NOISE_MULTIPLE * noise):

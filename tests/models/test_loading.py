@@ -64,6 +64,8 @@ def test_a_reward_model_is_refused_even_if_its_unembedding_is_tied(kind, tiny_fo
     ("settings", "cause"),
     [
         ({"intermediate_size": 40}, "another shape for model.layers.0.mlp.down_proj.weight"),
+        ({"num_attention_heads": 5}, "attention heads (5)"),
+        ({"num_hidden_layers": "3"}, "expected int"),
         ({"num_hidden_layers": 2}, "no place for model.layers.2."),
         ({"attention_bias": False}, "no place for model.layers.0.self_attn.k_proj.bias"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
@@ -78,6 +80,12 @@ def test_a_value_head_and_stored_masks_are_harmless(folder, lm):
     extras = {"v_head.summary.weight": torch.ones(1, 32), "model.layers.0.self_attn.bias": torch.ones(4, 4)}
     edit_weights(folder, lambda weights: weights | extras)
     assert torch.equal(ll.load_model(folder, device="cpu")(TOKENS), lm(TOKENS))
+
+
+def test_a_tokenizer_of_an_unknown_kind_is_refused(folder):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pre_tokenizer": {"type": "Unheard"}}))
+    assert "tokenizer files are missing or unreadable" in refusal(folder)
 
 
 def test_truncated_weights_are_refused(folder):
