@@ -1,4 +1,17 @@
-"""A results folder, which belongs to one run and to one process at a time."""
+"""A results folder, which belongs to one run and to one process at a time.
+
+    The folder holds              A run                     A run with `overwrite`
+    no results                    starts in place           starts in place
+    this run, unfinished          resumes                   resumes
+    this run, finished            reuses its shards         replaces it
+    another run                   is refused                replaces it
+    a damaged `run.json`          is refused                replaces it, and keeps its files in `damaged-run-N/`
+    another program's `run.json`  is refused                is refused
+    a user's file in the way      is refused                is refused
+
+To replace is to work in `.drafts/`, and move in once whole. A move that was cut short is completed before all else.
+An output that the user has edited or saved over is the user's file.
+"""
 
 import json
 import shutil
@@ -55,9 +68,7 @@ class RunFolder:
         self._record["checksums"].pop(name, None)
         self.note(outputs=list(dict.fromkeys([*self._record["outputs"], name])))
         write_atomically(self.path / name, content)
-        # Nobody edits a safetensors file: one that has changed is damaged, and may be written again.
-        if not name.endswith(".safetensors"):
-            self.note(checksums=self._record["checksums"] | {name: file_checksum(self.path / name)})
+        self.note(checksums=self._record["checksums"] | {name: file_checksum(self.path / name)})
 
     def stage(self, name: str) -> Stage:
         if name not in self._record["stages"]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
-from lnf_lens.jobs.store import FORMAT_VERSION, check_version
+from lnf_lens.jobs.store import FORMAT_VERSION, check_version, is_damaged
 
 RECORD = "run.json"
 SHARDS = "shards"
@@ -50,6 +50,8 @@ def read_record(folder: Path) -> Record:
         raise LensError(f"{folder} holds no run that we can read: {error}") from error
     except (ValueError, RecursionError) as error:
         raise damaged from error
+    if record == {}:
+        raise damaged
     if not isinstance(record, dict) or not {"format_version", "stages"} & record.keys():
         raise LensError(f"{path} was not written by lnf_lens; choose another folder")
     if isinstance(record.get("format_version"), int):
@@ -83,7 +85,10 @@ def owns(folder: Path, record: Record, name: str) -> bool:
     if name not in record["outputs"] or not (folder / name).is_file():
         return False
     written = record["checksums"].get(name)
-    return written is None or written == file_checksum(folder / name)
+    if written is None or written == file_checksum(folder / name):
+        return True
+    # Arrays carry a checksum of their own, which tells damage from a result that the user has saved over ours.
+    return name.endswith(".safetensors") and is_damaged(folder / name)
 
 
 def why_another_run(record: Record, kind: str, settings: dict[str, Any]) -> str | None:

@@ -23,6 +23,10 @@ PARTIAL_FILES = f".*.{'[0-9a-f]' * 32}.partial"
 Arrays = dict[str, np.ndarray]
 
 
+class DamagedFile(LensError):
+    """A safetensors file that is cut short, or whose content does not match its checksum."""
+
+
 def check_writable(folder: Path) -> None:
     """Refuse a folder that can be neither written nor made. Nothing is left behind."""
     nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
@@ -80,8 +84,10 @@ def _header(path: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = dict(json.loads((file.metadata() or {}).get("lnf_lens", "{}")))
-    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise LensError(f"cannot read {path}: {error}") from error
+    except (ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise DamagedFile(f"cannot read {path}: {error}") from error
     if header:
         check_version(path, header)
     return header
@@ -98,7 +104,7 @@ def load_arrays(path: str | Path, kind: str) -> tuple[Arrays, Any]:
     header = _header(path)
     if header.get("kind") != kind:
         raise LensError(f"{path} does not hold saved {kind}")
-    damaged = LensError(f"{path} is damaged; restore it from a copy, or make the same call again to rewrite it")
+    damaged = DamagedFile(f"{path} is damaged; restore it from a copy, or make the same call again to rewrite it")
     try:
         arrays = safetensors.numpy.load(path.read_bytes())
         checksum = _checksum(kind, arrays)
@@ -108,6 +114,15 @@ def load_arrays(path: str | Path, kind: str) -> tuple[Arrays, Any]:
     if header["format_version"] > 1 and header.get("checksum") != checksum:
         raise damaged
     return arrays, details
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether a safetensors file is broken. One that is whole, but not ours to read, is not."""
+    try:
+        load_arrays(path, saved_kind(path))
+    except LensError as error:
+        return isinstance(error, DamagedFile)
+    return False
 
 
 def check_version(path: str | Path, header: dict[str, Any]) -> None:

@@ -112,6 +112,22 @@ def test_an_edited_output_is_the_users(tmp_path):
     assert (tmp_path / "only-1.csv").read_text() == (tmp_path / "atlas.csv").read_text() == "mine"
 
 
+def test_a_result_saved_over_an_output_is_the_users_and_a_damaged_one_is_rewritten(lm, tmp_path):
+    prompts, path = ll.Prompts.from_frame(lm, tiny.frame()), tmp_path / "effects.safetensors"
+    ll.sweep_heads(lm, prompts, job=ll.Job(tmp_path))
+    whole = path.read_bytes()
+    for damaged in (whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1])):
+        path.write_bytes(damaged)
+        ll.sweep_heads(lm, prompts, job=ll.Job(tmp_path))
+        assert path.read_bytes() == whole
+    ll.load(path).select(layer=0).save(path)
+    edited = path.read_bytes()
+    for overwrite in (False, True):
+        with pytest.raises(ll.LensError, match=r"effects\.safetensors has changed"):
+            ll.sweep_heads(lm, prompts, job=ll.Job(tmp_path, overwrite=overwrite))
+    assert path.read_bytes() == edited != whole
+
+
 def test_a_file_under_an_unforeseen_name_is_kept_and_so_is_the_work(tmp_path):
     small_run(tmp_path, 1)
     (tmp_path / "only-2.csv").write_text("mine")
@@ -123,7 +139,8 @@ def test_a_file_under_an_unforeseen_name_is_kept_and_so_is_the_work(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [b"", b'{"kind": "atl', b"\xff", {"outputs": None}, {"settings": []}, {"stages": [".."]}, {"kind": []}]
+    "damage",
+    [b"", b"{}", b'{"kind": "atl', b"\xff", {"outputs": None}, {"settings": []}, {"stages": [".."]}, {"kind": []}],
 )
 def test_overwrite_is_the_way_out_of_a_damaged_record(damage, tmp_path):
     ll.atlas(1, job=ll.Job(tmp_path))
