@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import lnf_lens as ll
 from lnf_lens.models.adapt import adapt
@@ -68,6 +70,12 @@ def a_forward_method(case, stack, number):
     mlp.forward = torch.zeros_like
 
 
+def an_activation(case, stack, number):
+    mlp = case.model.blocks[number % 3].mlp.original_component
+    stack.callback(vars(mlp.act_fn).pop, "forward")
+    vars(mlp.act_fn)["forward"] = [torch.nn.functional.relu, torch.nn.Tanh().forward][number % 2]
+
+
 def the_path(case, stack, number):
     case.options = case.options | {"fast": False}
 
@@ -90,7 +98,7 @@ def a_shards_byte(case, stack, number):
 
 
 OF_THE_RUN = [a_weight, an_attribute, the_configuration, a_lens_hook, a_pytorch_hook, a_forward_method]
-OF_THE_RUN += [the_path, an_option, a_row]
+OF_THE_RUN += [an_activation, the_path, an_option, a_row]
 
 
 @pytest.mark.parametrize("change", [*OF_THE_RUN, a_shards_byte])
@@ -128,6 +136,43 @@ def test_using_a_model_leaves_its_fingerprint_as_it_was(kind, tiny_folder):
     model.run_with_cache(prompts.tokens)
     model.generate(prompts.tokens[:1], max_new_tokens=2, verbose=False)
     assert adapt(model).identity() == before and "unrepeatable" not in before
+
+
+def test_functions_and_tensors_held_as_attributes_are_in_the_fingerprint(tiny_folder):
+    model, leaky = ll.load_model(tiny_folder("gpt2")), torch.nn.functional.leaky_relu
+    activation, seen = model.blocks[1].mlp.original_component.act, {adapt(model).describe()["settings_fingerprint"]}
+    functions = [torch.relu, torch.tanh, leaky]
+    for slope in (0.1, 0.2):
+        functions += [partial(leaky, negative_slope=slope), partial(torch.mul, torch.tensor(slope))]
+        functions += [torch.nn.LeakyReLU(slope).forward]
+    for function in functions:
+        activation.act = function
+        assert "unrepeatable" not in adapt(model).identity()
+        seen.add(adapt(model).describe()["settings_fingerprint"])
+    for scale in (1.0, 2.0):
+        activation.scale = torch.tensor(scale)
+        seen.add(adapt(model).describe()["settings_fingerprint"])
+    assert len(seen) == 1 + len(functions) + 2
+
+
+def silence(x):
+    return 0 * x
+
+
+@pytest.mark.parametrize("function", [torch.tanh, silence, partial(silence), torch.no_grad()(silence)])
+def test_another_activation_function_is_never_resumed(function, tmp_path):
+    config = HookedTransformerConfig(n_layers=2, d_model=8, n_ctx=64, d_head=4, d_vocab=400, act_fn="gelu", seed=0)
+    model = HookedTransformer(config)
+    model.tokenizer = tiny.tokenizer(adds_bos=True)
+    prompts = ll.Prompts.from_frame(model, tiny.frame())
+    ll.sweep_heads(model, prompts, job=ll.Job(tmp_path))
+    assert "unrepeatable" not in adapt(model).identity()
+    model.blocks[1].mlp.act_fn = function
+    with pytest.raises(ll.LensError, match="differs in model" if function is torch.tanh else r"MLP\.act_fn"):
+        ll.sweep_heads(model, prompts, job=ll.Job(tmp_path))
+    if function is not torch.tanh:
+        with pytest.raises(ll.LensError, match="don't travel to workers"):
+            ll.sweep_heads(model, prompts, job=ll.Job(workers=1))
 
 
 def test_a_run_under_hooks_is_never_reused(lm, tmp_path):
