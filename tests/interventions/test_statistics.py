@@ -73,6 +73,13 @@ def test_false_stars_stay_under_six_percent_on_skewed_nulls(null, sizes, columns
     assert np.mean([(sample.adjusted_p(values[groups]) <= 0.05).any() for values in nulls]) <= 0.06
 
 
+@pytest.mark.parametrize(("units", "columns", "effect", "least"), [(10, 1, 1.5, 0.5), (40, 144, 1, 0.85)])
+def test_a_planted_effect_is_found(units, columns, effect, least):
+    samples = np.random.default_rng(0).normal(size=(60, units, columns))
+    samples[..., 0] += effect
+    assert np.mean([Sample(np.arange(units)).adjusted_p(values)[0] <= 0.05 for values in samples]) >= least
+
+
 def test_quiet_columns_with_rare_outliers_give_no_false_stars_and_hide_no_effect():
     """Like patching early heads, which does next to nothing on all but a few prompts."""
     random, sample = np.random.default_rng(0), Sample(np.arange(20))
