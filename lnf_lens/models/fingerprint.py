@@ -27,6 +27,7 @@ _INCIDENTAL = {
     "device",
     "hf_device_map",
     "n_devices",
+    "init_weights",
     "max_seq_len_cached",
     "transformers_version",
 }

@@ -159,6 +159,7 @@ def silence(x):
     return 0 * x
 
 
+@pytest.mark.filterwarnings("ignore:HookedTransformer is deprecated")
 @pytest.mark.parametrize("function", [torch.tanh, silence, partial(silence), torch.no_grad()(silence)])
 def test_another_activation_function_is_never_resumed(function, tmp_path):
     config = HookedTransformerConfig(n_layers=2, d_model=8, n_ctx=64, d_head=4, d_vocab=400, act_fn="gelu", seed=0)

@@ -90,6 +90,20 @@ def test_accents_read_in_each_documented_encoding(text, encoding, tmp_path):
     assert read_table(tmp_path / "mine.csv", ["prompt", "answer"]).texts("prompt") == [text] * 3
 
 
+@pytest.mark.parametrize("rows", [1, 5, 20, 500])
+@pytest.mark.parametrize("cells", [("Hän söi jäätelöä", "yöllä"), ("Ça a été déçu à Noël, « été »", "élève")])
+def test_windows_1252_full_of_accents_is_read(cells, rows, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\n" + '"{}",{}\n'.format(*cells) * rows, "cp1252")
+    assert read_table(tmp_path / "mine.csv", ["prompt", "answer"]).frame.to_numpy().tolist() == [list(cells)] * rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_refused_as_such(encoding, tmp_path):
+    (tmp_path / "mine.csv").write_text("prompt,answer\nThe cat,sat\n", encoding)
+    with pytest.raises(ll.LensError, match=r"byte-order mark.*save it as UTF-8"):
+        read_table(tmp_path / "mine.csv", ["prompt", "answer"])
+
+
 def test_nan_in_json_is_an_empty_cell(tmp_path):
     (tmp_path / "mine.json").write_text(json.dumps([{"foil": float("nan")}, {"foil": "NaN"}, {"foil": "is"}]))
     assert read_table(tmp_path / "mine.json", ["foil"]).texts("foil") == ["NaN", "is"]
