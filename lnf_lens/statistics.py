@@ -18,13 +18,10 @@ RESAMPLES = 2000
 # More units than this are pooled at random. Pools are independent too, and the work stays bounded.
 _MOST_POOLS = 2000
 _COLUMNS_AT_ONCE = 1024
-# The next three were chosen by simulation, on a real model's drops and on the nulls in the tests, for the most power
+# The next two were chosen by simulation, on a real model's drops and on the nulls in the tests, for the most power
 # with under 6% false stars.
 # A test guards against up to this many lognormal columns. Among more, the bootstrap sees long tails for itself.
 _MOST_LOGNORMAL_COLUMNS = 6
-# In a test, a column's spread counts as at least this share of the median column's. With no floor, patching's quiet
-# heads give false stars in a fifth of samples.
-_SHARE_OF_MEDIAN = 1 / 2
 # In a test, a resample's spread counts as at least this share of the sample's. Otherwise the resamples that miss one
 # column's outlier have an enormous t, which hides the effects in every other column.
 _LEAST_SHARE_IN_TESTS = 1 / 4
@@ -78,7 +75,7 @@ class Sample:
         sums, sizes = self._sums(values), self._sizes
         # A column that holds a NaN gets p = 1, and leaves the others alone.
         sums[:, ~np.isfinite(sums).all(0)] = 0
-        least_spread = _SHARE_OF_MEDIAN * _median_spread(sums, sizes)
+        least_spread = _median_spread(sums, sizes)
         t = _observed_t(sums, sizes, least_spread)
         bootstrap_p = _share_reaching(_largest_resampled_t(sums, sizes, least_spread), t)
         lognormal_p = _lognormal_p(t, sizes)
@@ -172,9 +169,10 @@ def _t(
 
 
 def _median_spread(sums: Sums, sizes: Divisors) -> float:
-    """The typical column's spread, which sets the least that a test credits any column with.
+    """The least spread that a test credits any column with.
 
-    A column that is quiet in this sample may be large on rare prompts that the sample missed.
+    A column that is quiet in this sample may be large on rare prompts that the sample missed. Without this floor,
+    patching gives false stars in a fifth of small samples.
     """
     spreads = np.linalg.norm(_residuals(sums, sizes), axis=0)
     return float(np.median(spreads[spreads > 0])) if spreads.any() else 0.0
