@@ -93,11 +93,13 @@ class Mean(Baseline):
     reference: Prompts | None = None
     per_position: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.reference, Prompts | None):
+            raise LensError(f"reference must be Prompts, not a {type(self.reference).__name__}; see Prompts.from_frame")
+
     def check(self, prompts: Prompts, tap: Tap) -> None:
         if self.reference is None:
             return
-        if not isinstance(self.reference, Prompts):
-            raise LensError(f"reference must be Prompts, not a {type(self.reference).__name__}; see Prompts.from_frame")
         try:
             available = int(self._counts(self.reference, tap).max())
         except LensError as error:

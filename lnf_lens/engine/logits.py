@@ -42,7 +42,8 @@ class Logits:
         yield vectors.clone()
 
     def whole(self, vectors: Float[Tensor, "*row width"]) -> Float[Tensor, "*row vocab"]:
-        return vectors
+        """The whole vocabulary for some of the `vectors`. The caller may write over it, as a user's metric might."""
+        return vectors.clone()
 
 
 @dataclass(frozen=True)

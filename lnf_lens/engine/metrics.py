@@ -1,7 +1,9 @@
 """The metrics. To add one, write its class here and list it in `NAMED`."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
@@ -109,6 +111,14 @@ class UsersMetric(Metric):
     """`function(logits, clean_logits, example)`, of rows [row, vocab] at the prompt's last token, gives [row]."""
 
     function: Callable[..., Tensor]
+
+    def check(self, prompts: Prompts) -> None:
+        try:
+            # A compiled function has no signature to check.
+            with suppress(ValueError):
+                inspect.signature(self.function).bind("logits", "clean_logits", "example")
+        except TypeError as error:
+            raise LensError(f"the metric {self.name} must take (logits, clean_logits, example)") from error
 
     def score(self, readout: Readout) -> Scores:
         def by_row(logits: Float[Tensor, "example variant vocab"], examples: slice) -> Scores:

@@ -67,3 +67,8 @@ class Tap(NamedTuple):
     site: Site
     layer: int
     position: Position = "last"
+
+    @property
+    def blocks_below(self) -> int | None:
+        """For the residual stream, how many blocks have written to it. None at any other site."""
+        return {RESID: self.layer, RESID_POST: self.layer + 1}.get(self.site)

@@ -40,7 +40,8 @@ class Targets:
     @classmethod
     def of(cls, prompts: Prompts, wanted: Iterable[str] = ()) -> "Targets":
         """`wanted` names "answers", "foils", both or neither."""
-        rows = {name: getattr(prompts, name) for name in sorted(set(wanted)) if getattr(prompts, name) is not None}
+        present = {"answers": prompts.answers if prompts.has_answers else None, "foils": prompts.foils}
+        rows = {name: tokens for name in sorted(set(wanted)) if (tokens := present[name]) is not None}
         if all(tokens.shape[1] == 1 for tokens in rows.values()):
             root = torch.zeros(len(prompts), 1, dtype=torch.long)
             endings = {name: Ending(tokens[:, None], root[:, None]) for name, tokens in rows.items()}

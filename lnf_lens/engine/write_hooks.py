@@ -72,7 +72,7 @@ def hooks_for_rows(hooks: Sequence[Hook], rows: Int[Tensor, " row"]) -> list[Hoo
 
 def writes_in(hooks: Sequence[Hook], prompts: Prompts) -> Variant | None:
     """The writes of these recipes in the order in which they act, or None if any hook is the user's own."""
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in hooks):
+    if not isinstance(hooks, Sequence) or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in hooks):
         raise LensError("expected a list of (name, function) pairs; join several recipes with +")
     recipes = recipes_in(hooks)
     if any(recipe.prompts.keys != prompts.keys for recipe in recipes):

@@ -17,6 +17,7 @@ from lnf_lens.engine.changes import Cells, Change
 from lnf_lens.engine.layout import Layout
 from lnf_lens.engine.sites import PATTERN, Tap
 from lnf_lens.errors import LensError
+from lnf_lens.prompts.positions import Position
 from lnf_lens.prompts.prompts import Prompts
 
 
@@ -38,6 +39,10 @@ class Write(NamedTuple):
         """The first token that this changes in each prompt, or the last token where it changes none."""
         marks = prompts.marks(self.tap.position)
         return torch.where(marks.any(1), marks.byte().argmax(1), prompts.lengths - 1)
+
+    def meets(self, prompts: Prompts, position: Position) -> bool:
+        """Whether this changes a token at that position, in any prompt."""
+        return bool((prompts.marks(self.tap.position) & prompts.marks(position)).any())
 
     def alike_until(self, prompts: Prompts) -> int:
         """How many leading tokens this treats alike in all the prompts."""

@@ -230,7 +230,8 @@ class Effects(Shown):
         label = f"drop in {metrics[0]}" if len(metrics) == 1 else "drop"
         if "layer" not in summary or (self.variants["component"] == "set").any():
             names = self.variants.get("sender", self._labels.astype(str).agg(", ".join, axis=1))
-            return figures.bars(summary.assign(edit=names), "edit", "drop", label)
+            colour = "metric" if "sender" in summary and len(metrics) > 1 else None
+            return figures.bars(summary.assign(edit=names), "edit", "drop", label, colour)
         across, down = self._axes
         summary[across], summary["mode"] = self.variants[across], self.variants["mode"]
         summary["star"] = summary.index.isin(self.top(top).index)

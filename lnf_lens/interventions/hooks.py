@@ -119,7 +119,10 @@ def add(
     >>> ll.hooks.add(lm, prompts, direction, component="resid", layers=[6], position="source")
     """
     engine = Engine(model, prompts)
-    vector = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
+    try:
+        vector = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
+    except (TypeError, ValueError) as error:
+        raise LensError(f"the vector to add must be a tensor or an array, not a {type(vector).__name__}") from error
     if not vector.isfinite().all():
         raise LensError("the vector to add holds NaN or an infinity")
     if heads is None and "neurons" not in options:

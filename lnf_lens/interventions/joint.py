@@ -10,6 +10,7 @@ from lnf_lens.choices import SET_MODES
 from lnf_lens.engine.edits import Resolved
 from lnf_lens.engine.engine import Engine, Measured, check_finite
 from lnf_lens.engine.metrics import Metric, MetricLike, Metrics, choose_metric, choose_metrics
+from lnf_lens.engine.noise import noise_writes
 from lnf_lens.engine.own_hooks import OwnHooks
 from lnf_lens.engine.parts import Head, check_heads
 from lnf_lens.engine.plain import PlainRun
@@ -50,7 +51,8 @@ def intervene(
 def _under_own_hooks(engine: Engine, hooks: Sequence[Hook], metrics: Sequence[Metric]) -> Measured:
     adapter, prompts = engine.adapter, engine.prompts
     targets = Targets.of(prompts, (ending for metric in metrics for ending in metric.endings))
-    run, own = PlainRun(adapter, prompts, targets, []), OwnHooks(adapter, hooks, prompts.tokens.shape[1])
+    run = PlainRun(adapter, prompts, targets, noise_writes(adapter, prompts))
+    own = OwnHooks(adapter, hooks, prompts.tokens.shape[1])
     with adapter.inference():
         clean, edited = run.logits([[]]), run.logits([[]], own.hooks)
         own.check()

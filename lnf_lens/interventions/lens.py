@@ -95,6 +95,8 @@ def logit_lens(
     feeds_tokens = engine.runner(metrics).feeds_tokens
     if feeds_tokens and position != "last":
         raise LensError("answers of several tokens can be read only at the last position")
+    if feeds_tokens and any(_edits_the_scored_stream(write, prompts) for write in engine.given):
+        raise LensError("under a recipe that edits the stream at the last token, the lens needs one-token answers")
     edits = [_StopAfter(layer) if feeds_tokens else _ReadAt(layer, position) for layer in layers]
     measured = engine.measure([[edit] for edit in edits], [*metrics, _TOP_TOKEN])
 
@@ -106,6 +108,11 @@ def logit_lens(
     }
     labels = [{"mode": "lens", "layer": layer} for layer in layers]
     return LogitLens(as_effects(engine, measured.only(metrics), labels), top_ids, spellings)
+
+
+def _edits_the_scored_stream(write: Write, prompts: Prompts) -> bool:
+    """`_StopAfter` silences the later blocks, but such an edit would still reach the earlier layers' readings."""
+    return bool(write.tap.blocks_below) and (write.onward or write.meets(prompts, "last"))
 
 
 class _TopToken(Metric):

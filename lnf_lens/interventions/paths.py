@@ -1,10 +1,12 @@
 """A sweep over the direct paths into some receivers."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from numbers import Integral
 from typing import Any, TypeAlias
 
 from lnf_lens.engine.additive import check_additive
+from lnf_lens.engine.changes import Add
 from lnf_lens.engine.engine import Engine
 from lnf_lens.engine.metrics import Metrics
 from lnf_lens.engine.parts import EMBEDDING, Head, Receiver, Sender, all_senders, parse_receiver, parse_sender
@@ -63,6 +65,7 @@ def sweep_paths(
         if _is_one_part(head) and not isinstance(head, str) and upstream != [EMBEDDING]:
             upstream.remove(EMBEDDING)
         groups = [(sender,) for sender in upstream]
+    _check_unblocked(engine, [sender for group in groups for sender in group], receivers, sender_position)
     return run_sweep(engine, [PatchPaths(group, receivers, sender_position, position) for group in groups], metric)
 
 
@@ -84,6 +87,23 @@ def _default_position(receivers: Sequence[Receiver], position: Position) -> Posi
     if len(defaults) > 1:
         raise LensError("these receivers read at different positions; give sender_position")
     return defaults.pop()
+
+
+def _check_unblocked(
+    engine: Engine, senders: Sequence[Sender], receivers: Sequence[Receiver], position: Position
+) -> None:
+    """A direct path runs along the stream. An added vector leaves it whole, and other edits of the stream don't."""
+    for write in engine.given:
+        depth = write.tap.blocks_below
+        # An edit of the first block's input is part of the embedding.
+        if not depth or isinstance(write.change, Add) or not write.meets(engine.prompts, position):
+            continue
+        for sender, receiver in product(senders, receivers):
+            if sender.layer < depth <= receiver.layer:
+                raise LensError(
+                    f"the given recipe overwrites the stream between {sender.name} and {receiver.name}, so no direct "
+                    "path is left; choose senders above that edit"
+                )
 
 
 def _check_upstream(adapter: Adapter, senders: Iterable[Sender], receivers: Sequence[Receiver]) -> None:

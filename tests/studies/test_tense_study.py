@@ -31,9 +31,9 @@ def test_the_writer_is_chosen_by_patching(study, lm):
 
 
 def test_the_parts_share_one_clean_pass(lm, monkeypatch):
-    study, sizes, original = ll.TenseStudy(lm, examples=8, style="zero_shot"), [], clean._run_clean
+    study, sizes, original = ll.TenseStudy(lm, examples=8, style="zero_shot"), [], clean.run_block
     study.run("behaviour")
-    monkeypatch.setattr(clean, "_run_clean", lambda *given: sizes.append(len(given[1])) or original(*given))
+    monkeypatch.setattr(clean, "run_block", lambda *given: sizes.append(len(given[2])) or original(*given))
     study.run("circuit")
     assert max(sizes) <= 2, "only the two examples that are checked against the plain path run again"
 
