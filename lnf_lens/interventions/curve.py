@@ -1,7 +1,7 @@
 """The top k heads edited together, beside random sets of k heads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,4 +89,8 @@ def ablation_curve(
         for number in range(random_sets):
             drawn = random.choice(adapter.n_layers * adapter.n_heads, k, replace=False).tolist()
             sets[f"random {k}.{number}"] = [divmod(head, adapter.n_heads) for head in drawn]
-    return Curve(ablate_sets(model, prompts, sets, mode, choose_metric(prompts, metric), **options))
+    effects = ablate_sets(model, prompts, sets, mode, choose_metric(prompts, metric), **options)
+    # A random set that is the top k itself must tie with it, though its place in a batch changes its rounding.
+    first_column: dict[frozenset[Head], int] = {}
+    columns = [first_column.setdefault(frozenset(heads), column) for column, heads in enumerate(sets.values())]
+    return Curve(replace(effects, intervened=effects.intervened[:, columns]))

@@ -209,8 +209,10 @@ class Effects(Shown):
     def _panel_labels(self, keep: str = "") -> list[str]:
         """The labels that tell one heatmap from another. A layer's MLP is drawn beside its heads."""
         drawn = set(self._axes)
-        if "head" in self.variants and (self.variants["head"] == WHOLE_LAYER).any():
-            drawn.add("component")
+        if "head" in self.variants and (whole := self.variants["head"] == WHOLE_LAYER).any():
+            # A head's output and its query would fall on the same cell.
+            heads_overlap = self.variants.loc[~whole, "component"].nunique() > 1
+            drawn |= set() if heads_overlap else {"component"}
         return [name for name in self._panels if name not in drawn or name == keep]
 
     @property
@@ -238,6 +240,8 @@ class Effects(Shown):
         if across == "head":
             names = self.variants["component"].str.upper()
             summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)
+        if "heads" in summary:
+            summary["head"] = summary["head"].where(summary["heads"].isna(), summary["heads"])
         return figures.heatmaps(summary, across, down, "drop", label, self._panel_labels() or ["mode"])
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
