@@ -11,7 +11,7 @@ ROWS = [
     ["cli"],
     ["benchmarks"],
     ["studies"],
-    ["boolean", "language"],
+    ["boolean", "language", "circuits"],
     ["interventions"],
     ["engine"],
     ["prompts"],

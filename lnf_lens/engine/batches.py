@@ -42,8 +42,7 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
     budget = max(_CPU_BUDGET if adapter.device.type == "cpu" else _GPU_BUDGET, adapter.weight_bytes // 4)
 
     batches = []
-    batch_cost = max(_BATCH_TOKENS, _BATCH_WEIGHT_BYTES // adapter.weight_bytes)
-    groups = _packed_groups(prompts, batch_cost, threshold) if packed else [(np.arange(len(prompts)), 0)]
+    groups = _packed_groups(adapter, prompts) if packed else [(np.arange(len(prompts)), 0)]
     for rows, header_length in groups:
         rows = rows[np.lexsort((pairs[rows], lengths[rows], tails[rows]))]
         # Longer answers make every variant longer, so they are not mixed with short ones.
@@ -56,9 +55,9 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
     return batches
 
 
-def _packed_groups(prompts: Prompts, batch_cost: int, threshold: int | None) -> list[tuple[np.ndarray, int]]:
+def _packed_groups(adapter: Adapter, prompts: Prompts) -> list[tuple[np.ndarray, int]]:
     """Rows that may be packed together, and the length of their header."""
-    groups = _header_groups(prompts, batch_cost)
+    groups, threshold = header_groups(adapter, prompts), adapter.rope_threshold
     if threshold is None:
         return groups
     regimes = np.stack([_rope_regimes(side, threshold) for side in _sides(prompts)], axis=1)
@@ -143,8 +142,9 @@ def _shared_tokens(prompts: Prompts, order: Int[np.ndarray, " example"]) -> Int[
     return shared
 
 
-def _header_groups(prompts: Prompts, batch_cost: int) -> list[tuple[np.ndarray, int]]:
+def header_groups(adapter: Adapter, prompts: Prompts) -> list[tuple[np.ndarray, int]]:
     """Sort the prompts, and cut the list where neighbours share fewer tokens than the threshold that saves most."""
+    batch_cost = max(_BATCH_TOKENS, _BATCH_WEIGHT_BYTES // adapter.weight_bytes)
     order = np.array(sorted(range(len(prompts)), key=prompts.keys.__getitem__))
     shared = _shared_tokens(prompts, order)
     best_saving, groups = 0, []

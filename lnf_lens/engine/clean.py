@@ -25,6 +25,16 @@ class EnoughSeen(Exception):
     """Ends a pass inside its last block, whose output no one needs."""
 
 
+def within_window(
+    adapter: Adapter, layer: int, key_positions: Int[Tensor, "example key"], visible: Bool[Tensor, "example query key"]
+) -> Bool[Tensor, "example query key"]:
+    window = adapter.window(layer)
+    if not window:
+        return visible
+    query_positions = key_positions[:, -visible.shape[1] :]
+    return visible & (query_positions[..., None] - key_positions[:, None] < window)
+
+
 def run_block(
     adapter: Adapter,
     layer: int,
@@ -34,9 +44,7 @@ def run_block(
     extend: Extend,
 ) -> Float[Tensor, "example query d_model"]:
     """One block, on its own device and within its own window. The queries are the last of the keys."""
-    if window := adapter.window(layer):
-        query_positions = key_positions[:, -resid.shape[1] :]
-        visible = visible & (query_positions[..., None] - key_positions[:, None] < window)
+    visible = within_window(adapter, layer, key_positions, visible)
     device = adapter.block_device(layer)
     return adapter.run_block(layer, resid.to(device), key_positions.to(device), visible.to(device), extend)
 
@@ -110,7 +118,9 @@ class CleanPass:
 def _after(past: list[Tensor], new: Tensor) -> Tensor:
     if not past:
         return new
-    return torch.cat([*(part.expand(len(new), -1, -1, -1) for part in past), new], dim=2)
+    # `new` may hold several runs of the batch, one after another. A header has one row for all.
+    by_run = new.unflatten(0, (-1, len(past[-1])))
+    return torch.cat([*(part.expand(*by_run.shape[:2], -1, -1, -1) for part in past), by_run], dim=3).flatten(0, 1)
 
 
 SharedPasses = dict[tuple[object, str], CleanPass]

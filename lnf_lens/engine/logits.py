@@ -3,7 +3,7 @@
 A logit of 100 has steps of 0.5 in bfloat16, which is more than most effects.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
@@ -30,6 +30,11 @@ class Logits:
     @property
     def vocabulary_size(self) -> int:
         return self.vectors.shape[-1]
+
+    @staticmethod
+    def joined(parts: Sequence["Logits"]) -> "Logits":
+        """The variants of several runs of one batch."""
+        return replace(parts[0], vectors=torch.cat([part.vectors for part in parts], dim=1))
 
     def part(self, examples: Tensor | slice, variants: slice) -> Self:
         return replace(self, vectors=self.vectors[examples, variants])

@@ -32,6 +32,10 @@ class Metric(ABC):
         if self.endings and not prompts.has_answers:
             raise LensError(f"{self.name} needs an answer for each prompt; add a column 'answer', or use kl")
 
+    def check_gradient(self, scores: Scores) -> None:
+        if not scores.requires_grad:
+            raise LensError(f"the metric {self.name} has no gradient; compute it from `logits` with torch's functions")
+
     @property
     def sign(self) -> int:
         """drop = sign × (clean − intervened)."""

@@ -115,7 +115,13 @@ def independent_units(prompts: Prompts) -> Int[np.ndarray, " example"]:
     links = [pd.factorize(np.array(prompts.keys, dtype=object))[0]]
     if prompts.columns is not None and "group" in prompts.columns:
         links.append(pd.factorize(prompts.columns["group"], use_na_sentinel=False)[0])
-    # Each row is joined to the first row with its prompt, and to the first of its group.
-    first_alike = np.concatenate([np.unique(labels, return_index=True)[1][labels] for labels in links])
-    joins = (np.ones(len(first_alike)), (np.tile(rows, len(links)), first_alike))
+    return joined_labels(links)
+
+
+def joined_labels(labellings: Sequence[Int[np.ndarray, " example"]]) -> Int[np.ndarray, " example"]:
+    """One label for all the rows that any chain of these, each numbered from 0, connects."""
+    rows = np.arange(len(labellings[0]))
+    # Each row is joined to the first row that has its label.
+    first_alike = np.concatenate([np.unique(labels, return_index=True)[1][labels] for labels in labellings])
+    joins = (np.ones(len(first_alike)), (np.tile(rows, len(labellings)), first_alike))
     return csgraph.connected_components(sparse.coo_array(joins, (len(rows), len(rows))), directed=False)[1]

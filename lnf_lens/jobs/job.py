@@ -103,21 +103,31 @@ class Job:
         `key` tells this stage from the run's others with the same label. With None, no shard is reused or saved.
         Where a result can be checked by its content, `proves(shard, result)` saves those that other code computed.
         """
-        results: dict[int, Arrays] = {}
-        stage = None
+        results = dict(self.each(label, work, shards, key, proves))
+        return [results[number] for number in range(len(shards))]
+
+    def each(
+        self,
+        label: str,
+        work: Callable[[Shard], Arrays],
+        shards: Sequence[Shard],
+        key: Any,
+        proves: Callable[[Shard, Arrays], bool] | None = None,
+    ) -> Iterator[tuple[int, Arrays]]:
+        """`map` for results too large to hold together: each shard's number and result, as they come."""
+        stage, missing = None, dict(enumerate(shards))
         if self._claimed and self._claimed.repeatable and key is not None:
             stage = self._claimed.stage(f"{label.replace(' ', '-')}-{digest(key, len(shards))}")
             for number, shard in enumerate(shards):
                 if (saved := stage.load(number, partial(proves, shard) if proves else None)) is not None:
-                    results[number] = saved
-        missing = {number: shard for number, shard in enumerate(shards) if number not in results}
+                    del missing[number]
+                    yield number, saved
         with progress_bar(label, len(missing)) as bar:
             for number, arrays in self._run(work, missing):
                 if stage:
                     write_atomically(stage.path(number), stage.encode(number, arrays))
-                results[number] = arrays
                 bar.update()
-        return [results[number] for number in range(len(shards))]
+                yield number, arrays
 
     def _run(self, work: Callable[[Shard], Arrays], shards: dict[int, Shard]) -> Iterator[tuple[int, Arrays]]:
         if shards and self._client is None and self._stack is not None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -261,6 +261,16 @@ class Adapter(ABC):
         """What `hook_q`, `hook_k` or `hook_v` would hold if the block's input were `resid`."""
         normed = through(self.norms(layer).before_attention, resid.to(self.block_device(layer)))
         return self._projected(layer, name, normed)
+
+    def project_all(self, layer: int, resid: Float[Tensor, "batch pos d_model"]) -> dict[str, Tensor]:
+        """`project` for "q", "k" and "v"."""
+        normed = through(self.norms(layer).before_attention, resid.to(self.block_device(layer), self.dtype))
+        return {name: self._projected(layer, name, normed) for name in "qkv"}
+
+    def supplying(self, layer: int, inputs: dict[str, Tensor]) -> AbstractContextManager[None]:
+        """Inside, the layer's "q", "k" and "v" are these, whatever its input."""
+        names = {f"blocks.{layer}.attn.hook_{name}": values for name, values in inputs.items()}
+        return self.hooked((name, lambda activation, hook, values=values: values) for name, values in names.items())
 
     def attention_output(
         self, layer: int, z: Float[Tensor, "batch pos head d_head"]

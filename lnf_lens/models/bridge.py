@@ -1,6 +1,8 @@
 """All that is specific to `TransformerBridge`."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -131,6 +133,21 @@ class BridgeAdapter(Adapter):
         bias = projection.original_component.bias
         by_head = (-1, self.d_head)
         return _by_output(projection).unflatten(0, by_head), None if bias is None else bias.unflatten(0, by_head)
+
+    @contextmanager
+    def supplying(self, layer: int, inputs: dict[str, Tensor]) -> Iterator[None]:
+        """Hooks would do, but the norm and the projections would still run."""
+        block = self.model.blocks[layer]
+        outputs = {getattr(block.attn, name): values.flatten(2) for name, values in inputs.items()}
+        try:
+            # A bridge's `setattr` would hand the method on to the module that it wraps.
+            vars(block.ln1)["forward"] = lambda unread: unread
+            for projection, values in outputs.items():
+                vars(projection)["forward"] = lambda unread, values=values: values
+            yield
+        finally:
+            for module in (block.ln1, *outputs):
+                vars(module).pop("forward", None)
 
     def norms_follow(self, layer: int) -> bool:
         return bool(getattr(self.model.blocks[layer], "mlp_reads_resid_directly", False))

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens.components.transformer_block import POST_NORM_ARCHITECTURES
 
+from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, additive_mask
 
 __all__ = ["HookedAdapter", "HookedTransformer", "build_hooked"]
@@ -33,7 +34,8 @@ class HookedAdapter(Adapter):
 
     def __reduce__(self) -> tuple[Any, ...]:
         config = {**self.model.cfg.to_dict(), "tokenizer_name": None, "n_devices": 1}
-        return _on_worker, (config, {name: tensor.cpu() for name, tensor in self.model.state_dict().items()})
+        state = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
+        return _on_worker, (config, state, self.fingerprints)
 
     def _provenance(self) -> dict[str, Any]:
         folded = str(self.model.cfg.normalization_type).endswith("Pre")
@@ -134,5 +136,8 @@ class _CacheEntry:
         return keys.transpose(1, 2), values.transpose(1, 2)
 
 
-def _on_worker(config: dict[str, Any], state: dict[str, Tensor]) -> HookedAdapter:
-    return HookedAdapter(build_hooked(config, state))
+def _on_worker(config: dict[str, Any], state: dict[str, Tensor], fingerprints: dict[str, str]) -> HookedAdapter:
+    adapter = HookedAdapter(build_hooked(config, state))
+    if adapter.fingerprints != fingerprints:
+        raise LensError("a worker rebuilt this model from its configuration and got another; was a module edited?")
+    return adapter

@@ -48,6 +48,14 @@ class LinearNorm:
         signs = signs.to(bias.device)
         return cls((of_signs - bias) / without_gain.share(signs, without_gain.scale(signs)), bias, centres, eps)
 
+    def __call__(self, x: Vectors) -> Vectors:
+        if self.eps is None:
+            return x
+        gain, bias = self.gain.to(x.dtype), self.bias.to(x.dtype)
+        if self.centres:
+            return torch.nn.functional.layer_norm(x, gain.shape, gain, bias, self.eps)
+        return torch.nn.functional.rms_norm(x, gain.shape, gain, self.eps) + bias
+
     def centred(self, x: Vectors) -> Vectors:
         return x - x.mean(-1, keepdim=True) if self.centres else x
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.training.runs import RUNS_FILE, Runs
+from lnf_lens.circuits.circuit import CIRCUIT_FILE, Circuit
 from lnf_lens.errors import LensError
 from lnf_lens.interventions.effects import EFFECTS_FILE, Effects
 from lnf_lens.jobs.record import RECORD, read_record
@@ -17,6 +18,7 @@ from lnf_lens.studies.study import STUDY_FILE, Study
 _MAIN_FILES = {
     "sweep": EFFECTS_FILE,
     "ablate": EFFECTS_FILE,
+    "circuit": CIRCUIT_FILE,
     "training": RUNS_FILE,
     "atlas": ATLAS_FILE,
     "probe": STUDY_FILE,
@@ -24,6 +26,7 @@ _MAIN_FILES = {
 }
 _LOADERS: dict[str, Callable[[Path], Effects | Runs | Atlas | Study]] = {
     "effects": Effects.load,
+    "circuit": Circuit.load,
     "runs": Runs.load,
     "atlas": Atlas.load,
     "study": Study.load,

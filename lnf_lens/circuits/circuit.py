@@ -1,0 +1,335 @@
+"""A circuit as a thing to use: evaluate it, edit it, compare it, draw it and save it."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lnf_lens import limits
+from lnf_lens.circuits.exchange import frame_of_graph, graph_json
+from lnf_lens.circuits.faithfulness import Faithfulness, evaluate, next_token_logits
+from lnf_lens.circuits.graph import Graph, Paths
+from lnf_lens.circuits.places import positions_in
+from lnf_lens.circuits.ranking import best_paths
+from lnf_lens.circuits.task import Rows, Task, Worker, left_out_sentence
+from lnf_lens.engine.metrics import NAMED, Metric, MetricLike, choose_metric
+from lnf_lens.errors import LensError, check_range
+from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
+from lnf_lens.models.adapt import adapt
+from lnf_lens.models.adapter import Model
+from lnf_lens.paths import expanded
+from lnf_lens.prompts.prompts import Prompts
+from lnf_lens.report import figures
+from lnf_lens.report.display import Shown, with_interval
+from lnf_lens.report.graph import circuit_figure
+from lnf_lens.tables.read import tidy_name
+
+CIRCUIT_FILE = "circuit.safetensors"
+_NAMES = {
+    "sender": (re.compile(r"embed|L\d{1,6}H\d{1,6}|MLP\d{1,6}"), "'embed', 'L9H9' or 'MLP3'"),
+    "receiver": (re.compile(r"logits|L\d{1,6}H\d{1,6}\.[qkv]|MLP\d{1,6}"), "'L9H9.q', 'MLP3' or 'logits'"),
+}
+_ARRAYS = ("ranking", "estimates", "found_on", "held_out", "left_out")
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """How a circuit was found. `ranking` and `estimates` cover every path, and the last three number the prompts."""
+
+    graph: Graph
+    metric: str
+    ranking: Paths
+    estimates: Float[np.ndarray, " path"]
+    curve: pd.DataFrame
+    found_on: Rows
+    held_out: Rows
+    left_out: Rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit(Shown):
+    """Some of a model's paths. Run as a circuit, every other path carries what it does on the counterfactual.
+
+    >>> circuit = ll.find_circuit(lm, prompts, paths=128)
+    >>> frame = circuit.to_frame()
+    >>> ll.Circuit.from_frame(frame[frame["sender"] != "L9H9"]).evaluate(lm, other_prompts)
+    """
+
+    _frame: pd.DataFrame
+    # The named positions, for a circuit by position.
+    positions: tuple[str, ...] | None = None
+    search: Search | None = None
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, positions: Sequence[str] | None = None) -> "Circuit":
+        """From a row for each path, with `sender`, `receiver` and perhaps `position`. Other columns are kept.
+
+        A gap such as "source..last" lies between two neighbours among `positions`. Those default to the ones of the
+        circuit that the frame came from, or else to the ones that it mentions.
+
+        >>> ll.Circuit.from_frame(ll.attribute(lm, prompts).to_frame().head(200))
+        """
+        if not isinstance(frame, pd.DataFrame):
+            raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
+        known_positions, frame = frame.attrs.get("positions"), frame.rename(columns=tidy_name).reset_index(drop=True)
+        for column in _NAMES:
+            frame[column] = _tidy_parts(frame, column)
+        if "position" not in frame:
+            return cls(frame.drop_duplicates(list(_NAMES), ignore_index=True))
+        if frame["position"].isna().any():
+            raise LensError("a circuit by position needs a position in every row")
+        frame["position"] = frame["position"].astype(str)
+        named = tuple(positions or known_positions or positions_in(frame["position"]))
+        if unknown := set(positions_in(frame["position"])) - {*named, "last"}:
+            raise LensError(f"the position {unknown.pop()!r} is not among this circuit's: {', '.join(named)}")
+        return cls(frame.drop_duplicates([*_NAMES, "position"], ignore_index=True), named)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each path, the most needed first.
+
+        `estimate` is from the prompts that the circuit was found on. `exact` is the drop from patching that one path in
+        the whole model, on the held-out prompts.
+        """
+        frame = self._frame.copy()
+        frame.attrs = {} if self.positions is None else {"positions": list(self.positions)}
+        return frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    @property
+    def _found(self) -> Search:
+        if self.search is None:
+            raise LensError(
+                "this circuit did not come from find_circuit, so it has no ranking, curve or held-out prompts"
+            )
+        return self.search
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """Faithfulness on the held-out prompts by size, for the `ranking`s "learned", "estimates" and "random"."""
+        return self._found.curve.copy()
+
+    @property
+    def held_out(self) -> list[int]:
+        """The numbers of the prompts that played no part in finding it, for `prompts.take`."""
+        return self._found.held_out.tolist()
+
+    @property
+    def left_out(self) -> list[int]:
+        """The numbers of the prompts whose counterfactuals have another length."""
+        return self._found.left_out.tolist()
+
+    def resized(self, paths: int) -> "Circuit":
+        """The circuit of another size from the same ranking.
+
+        >>> circuit.resized(32).plot()
+        """
+        found = self._found
+        check_range("paths", paths, 1, limits.ATTRIBUTED_PARTS)
+        kept = best_paths(found.graph, found.ranking, paths)
+        return Circuit(found.graph.frame(kept).assign(estimate=found.estimates[kept]), self.positions, found)
+
+    def _on(self, task: Task, metric: Metric) -> tuple[Worker, Paths]:
+        places = None if self.positions is None else self._frame["position"].unique().tolist()
+        graph = Graph.of(task.adapter, places)
+        found = self.search.graph if self.search else graph
+        if (found.n_layers, found.n_heads) != (graph.n_layers, graph.n_heads):
+            raise LensError(f"this circuit is of a model with {found.n_layers} layers of {found.n_heads} heads")
+        for name in self.positions or ():
+            task.prompts.counts(name)
+        return task.worker(metric, graph, self.positions), graph.numbers(self._frame)
+
+    def evaluate(
+        self, model: Model, prompts: Prompts, metric: MetricLike | None = None, without: bool = False
+    ) -> Faithfulness:
+        """How much of the model's behaviour on these prompts the circuit keeps or, with `without`, all the rest keeps.
+
+        >>> circuit.evaluate(lm, other_prompts).to_frame()
+        """
+        task = Task(model, prompts)
+        if metric is None and not prompts.has_answers:
+            metric = "kl"
+        worker, paths = self._on(task, choose_metric(prompts, metric))
+        return evaluate(task, worker, [paths], task.usable, without)[0]
+
+    def logits(self, model: Model, prompts: Prompts, without: bool = False) -> Float[Tensor, "example vocab"]:
+        """The next token's logits, with the model run as the circuit or `without` it. A row that is left out is NaN.
+
+        >>> lm.tokenizer.batch_decode(circuit.logits(lm, prompts).argmax(1, keepdim=True))
+        """
+        task = Task(model, prompts)
+        worker, paths = self._on(task, NAMED["kl"])
+        found = task.per_example("running", worker, partial(next_token_logits, paths, without), task.usable, runs=2)
+        logits = np.full((len(prompts), found["logits"].shape[1]), np.nan, found["logits"].dtype)
+        logits[task.usable] = found["logits"]
+        return torch.from_numpy(logits)
+
+    def compare(self, other: "Circuit") -> "Comparison":
+        """The paths that two circuits share, and those that only one has. Positions count only if both have them.
+
+        >>> circuit.compare(other_circuit).overlap
+        """
+        if not isinstance(other, Circuit):
+            raise LensError(f"expected a Circuit, not a {type(other).__name__}")
+        keys = [*_NAMES, *(["position"] if self.positions and other.positions else [])]
+        first, second = (each._frame[keys].drop_duplicates() for each in (self, other))
+        merged = first.merge(second, how="outer", indicator="in")
+        names = {"left_only": "first", "right_only": "second", "both": "both"}
+        return Comparison(merged.assign(**{"in": merged["in"].astype(str).map(names)}))
+
+    def plot(self, effect: str | None = None) -> figures.Figure:
+        """The layered graph. `effect` is the column that gives widths and colours: by default `exact`, or `estimate`.
+
+        >>> circuit.plot().show()
+        """
+        if effect is None:
+            complete = [
+                name for name in ("exact", "estimate") if name in self._frame and self._frame[name].notna().all()
+            ]
+            effect = complete[0] if complete else None
+        elif effect not in self._frame:
+            raise LensError(f"this circuit has no column {effect!r}")
+        label = f"{effect} drop in {self.search.metric}" if self.search else str(effect or "")
+        places = self.search.graph.places if self.search else None
+        return circuit_figure(self._frame, effect, label, places or ())
+
+    def plot_curve(self, measure: str = "kl_explained") -> figures.Figure:
+        """`curve` as lines, for "kl_explained" or "recovered".
+
+        >>> circuit.plot_curve("recovered").show()
+        """
+        labels = {"kl_explained": "share of the KL explained", "recovered": f"share of {self._found.metric} recovered"}
+        if measure not in labels:
+            raise LensError(f"unknown measure {measure!r}; choose from {', '.join(labels)}")
+        curve = self.curve.rename(columns={f"{measure}_low": "low", f"{measure}_high": "high"})
+        figure = figures.lines(curve, "paths", measure, labels[measure], "ranking")
+        return figure.update_xaxes(type="log", dtick=None, tickvals=curve["paths"].unique())
+
+    def findings(self) -> list[str]:
+        """What was found, in words."""
+        found = self.search
+        rows = found.curve[found.curve["paths"] == len(self)].set_index("ranking") if found else ()
+        if found is None or not len(rows):
+            return [f"A circuit of {len(self):,} paths."]
+        ours = rows.loc["learned"]
+        kl, recovered = (
+            with_interval(ours[name], ours[f"{name}_low"], ours[f"{name}_high"], ".0%")
+            for name in ("kl_explained", "recovered")
+        )
+        whole = np.array_equal(found.held_out, found.found_on)
+        tested_on = f"all {len(found.held_out):,} inputs" if whole else f"{len(found.held_out):,} held-out prompts"
+        sentences = [
+            f"On {tested_on}, these {len(self):,} of {found.graph.path_count:,} paths explain {kl} of the KL between "
+            f"the prompts and their counterfactuals. Their share of the gap in {found.metric} is {recovered}.",
+            f"As many of the largest estimates explain {rows['kl_explained']['estimates']:.0%} of the KL, and as many "
+            f"random connected paths {rows['kl_explained']['random']:.0%}.",
+        ]
+        if not whole and np.isnan(ours["recovered_low"]):
+            sentences.append(f"The gap in {found.metric} can't be told from zero there, so its share means little.")
+        if len(found.left_out):
+            total = len({*found.found_on, *found.held_out, *found.left_out})
+            sentences.append(left_out_sentence(found.left_out, total))
+        return sentences
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        return " ".join(self.findings()), self._frame.drop(columns=["low", "high"], errors="ignore").head(10)
+
+    def to_json(self, path: str | Path, model: Model | None = None) -> None:
+        """Write the JSON graph that EAP-IG and MIB read. A circuit from a frame needs the `model` for its shape.
+
+        >>> circuit.to_json("circuit.json")
+        """
+        if model is None and self.search is None:
+            raise LensError("the graph lists all of the model's paths, so give the model too: to_json(path, lm)")
+        graph = self._found.graph if model is None else Graph.of(adapt(model))
+        shape = {name: getattr(graph, name) for name in ("n_layers", "n_heads", "d_model")}
+        write_atomically(
+            path, json.dumps(graph_json(self._frame, shape | {"parallel_attn_mlp": graph.parallel})).encode()
+        )
+
+    @classmethod
+    def from_json(cls, path: str | Path) -> "Circuit":
+        """Read a JSON graph of EAP-IG or MIB.
+
+        >>> ll.Circuit.from_json("circuit.json").evaluate(lm, prompts)
+        """
+        try:
+            if expanded(path).stat().st_size > limits.FILE_BYTES:
+                raise LensError(f"it is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+            return cls.from_frame(frame_of_graph(json.loads(expanded(path).read_bytes()))[0])
+        except (OSError, ValueError, RecursionError) as error:
+            raise LensError(f"cannot read {path}: {error}") from error
+
+    def encode(self) -> bytes:
+        """The bytes that `save` writes."""
+        details: dict[str, Any] = {"paths": self._frame.to_dict("list"), "positions": self.positions}
+        if self.search is None:
+            return encode_arrays("circuit", {}, details)
+        found = self.search
+        details["search"] = {"graph": asdict(found.graph), "metric": found.metric, "curve": found.curve.to_dict("list")}
+        return encode_arrays("circuit", {name: getattr(found, name) for name in _ARRAYS}, details)
+
+    def save(self, path: str | Path) -> None:
+        """Write one file, which `ll.load` opens.
+
+        >>> circuit.save("circuit.safetensors")
+        """
+        write_atomically(path, self.encode())
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Circuit":
+        """Open a file that `save` wrote. `ll.load(path)` does the same."""
+        arrays, details = load_arrays(path, "circuit")
+        positions, search = None if details["positions"] is None else tuple(details["positions"]), None
+        if saved := details.get("search"):
+            places = saved["graph"]["places"]
+            graph = Graph(**saved["graph"] | {"places": None if places is None else tuple(places)})
+            search = Search(graph, saved["metric"], curve=pd.DataFrame(saved["curve"]), **arrays)
+        return cls(pd.DataFrame(details["paths"]), positions, search)
+
+
+def _tidy_parts(frame: pd.DataFrame, column: str) -> pd.Series:
+    """The names as we spell them, whatever their letter case."""
+    if column not in frame:
+        raise LensError(f"a circuit's frame needs a column {column!r}")
+    pattern, examples = _NAMES[column]
+    names = frame[column].astype(str).str.strip().str.upper()
+    names = names.replace({"EMBED": "embed", "LOGITS": "logits"})
+    names = names.map(lambda name: re.sub(r"\.[QKV]$", lambda match: match[0].lower(), name), na_action="ignore")
+    for row, name in enumerate(names):
+        if not isinstance(name, str) or not pattern.fullmatch(name):
+            raise LensError(f"row {row}: a {column} is named like {examples}, not {frame[column].iloc[row]!r}")
+    return names
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Shown):
+    """Two circuits' paths, with a column `in` that says "both", "first" or "second".
+
+    >>> circuit.compare(other_circuit).to_frame().query("`in` == 'both'")
+    """
+
+    _frame: pd.DataFrame
+
+    @property
+    def overlap(self) -> float:
+        """The shared paths, as a share of those in either circuit."""
+        return float((self._frame["in"] == "both").mean()) if len(self._frame) else 1.0
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each path of either circuit."""
+        return self._frame.copy()
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        counts = self._frame["in"].value_counts().reindex(["both", "first", "second"], fill_value=0)
+        return f"The circuits share {self.overlap:.0%} of their paths", counts.rename("paths").reset_index()
