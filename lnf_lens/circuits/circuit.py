@@ -258,17 +258,23 @@ class Circuit(Shown):
         )
 
     @classmethod
-    def from_json(cls, path: str | Path) -> "Circuit":
-        """Read a JSON graph of EAP-IG or MIB.
+    def from_json(cls, path: str | Path, paths: int | None = None) -> "Circuit":
+        """Read a JSON graph of EAP-IG or MIB. Of a file with only scores, take the `paths` largest.
 
         >>> ll.Circuit.from_json("circuit.json").evaluate(lm, prompts)
         """
         try:
             if expanded(path).stat().st_size > limits.FILE_BYTES:
                 raise LensError(f"it is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
-            return cls.from_frame(frame_of_graph(json.loads(expanded(path).read_bytes()))[0])
+            frame, _ = frame_of_graph(json.loads(expanded(path).read_bytes()))
         except (OSError, ValueError, RecursionError) as error:
             raise LensError(f"cannot read {path}: {error}") from error
+        if ("rank" in frame) != (paths is not None):
+            advice = "only scores; say how many to take, as in paths=200" if paths is None else "a circuit; drop paths="
+            raise LensError(f"{path} holds {advice}")
+        if paths is not None:
+            check_range("paths", paths, 1, len(frame))
+        return cls.from_frame(frame.iloc[:paths])
 
     def encode(self) -> bytes:
         """The bytes that `save` writes."""
