@@ -28,7 +28,8 @@ class OwnHooks:
         self._fired: list[str] = []
         named = [(name, function) for wanted, function in given for name in self._names(wanted)]
         self._expected = [name for name, _ in named]
-        self.hooks: list[Hook] = [(adapter.token_hook, self._count_fed)]
+        count_fed: Hook = (adapter.token_hook, self._count_fed)
+        self.hooks: list[Hook] = [count_fed]
         for name, given_function in named:
             function = given_function
             if not isinstance(given_function, OurHook):
