@@ -2,12 +2,14 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import plotly.express as px
 import plotly.graph_objects as go
+from jaxtyping import Float
 from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
@@ -15,6 +17,9 @@ from lnf_lens.report.display import visible
 
 Figure: TypeAlias = go.Figure
 _COLOURS = qualitative.D3
+_TEMPLATE = "plotly_white"
+# A label's width and height, as shares of the plot's.
+_LABEL_SIZE = (0.08, 0.07)
 _STAR = {"symbol": "star", "color": "gold", "line": {"color": "black", "width": 1}}
 
 
@@ -25,7 +30,7 @@ def literal(text: object) -> str:
 
 def _styled(figure: Figure, height: int = 400, **layout: Any) -> Figure:
     margin = {"l": 70, "r": 30, "t": 50, "b": 50}
-    figure.update_layout(template="plotly_white", height=height, margin=margin, font_size=13, **layout)
+    figure.update_layout(template=_TEMPLATE, height=height, margin=margin, font_size=13, **layout)
     return figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
 
 
@@ -75,59 +80,74 @@ def heatmaps(
     return _styled(figure, height, showlegend=False, plot_bgcolor="#eee")
 
 
-def _error_bars(part: pd.DataFrame, y: str) -> dict[str, Any] | None:
-    if "low" not in part:
-        return None
-    return {"array": part["high"] - part[y], "arrayminus": part[y] - part["low"], "thickness": 1, "width": 3}
+def _express(
+    draw: Callable[..., Figure], frame: pd.DataFrame, x: str, y: str | None, colour: str | None, **options: Any
+) -> Figure:
+    """A plotly.express figure with a trace for each value of `colour`, and intervals where the frame has them."""
+    if colour:
+        frame = frame.dropna(subset=colour)
+        # As text, numbers too get a colour each, and not a scale.
+        frame = frame.assign(_trace=[literal(value) for value in frame[colour]])
+        options["color"] = "_trace"
+    if draw in (px.line, px.bar) and "low" in frame:
+        frame = frame.assign(_above=frame["high"] - frame[y], _below=frame[y] - frame["low"])
+        options |= {"error_y": "_above", "error_y_minus": "_below"}
+    figure = draw(frame, x=x, y=y, color_discrete_sequence=_COLOURS, template=_TEMPLATE, **options)
+    if "error_y" in options:
+        figure.update_traces(error_y_thickness=1, error_y_width=3)
+    # Express pastes each trace's name into a template, where a user's `%{x}` would be filled in.
+    figure.update_traces(hovertemplate=None)
+    return figure.update_layout(legend_title=colour, showlegend=bool(colour))
 
 
 def lines(frame: pd.DataFrame, x: str, y: str, label: str, colour: str | None = None) -> Figure:
-    figure = Figure()
-    for number, (name, part) in enumerate(_groups(frame, [colour] if colour else [])):
-        line = {"color": _COLOURS[number % len(_COLOURS)], "dash": "solid" if number < len(_COLOURS) else "dot"}
-        figure.add_scatter(
-            x=part[x], y=part[y], name=name, mode="lines+markers", line=line, error_y=_error_bars(part, y)
-        )
+    """A line for each value of `colour`. Those that have to repeat a colour are dotted."""
+    figure = _express(px.line, frame, x, y, colour, markers=True, render_mode="svg")
+    for trace in figure.data[len(_COLOURS) :]:
+        trace.line.dash = "dot"
     whole_steps = pd.api.types.is_integer_dtype(frame[x]) and np.ptp(frame[x].to_numpy()) < 16
     x_axis = {"title": x.replace("_", " "), "dtick": 1 if whole_steps else None}
-    return _styled(figure, xaxis=x_axis, yaxis_title=label, legend_title=colour, showlegend=bool(colour))
+    return _styled(figure, xaxis=x_axis, yaxis_title=label)
 
 
 def bars(frame: pd.DataFrame, x: str, y: str, label: str, colour: str | None = None) -> Figure:
-    figure = Figure()
-    for name, part in _groups(frame, [colour] if colour else []):
-        figure.add_bar(x=part[x].map(literal), y=part[y], name=name, error_y=_error_bars(part, y))
-    x_axis = {"title": x.replace("_", " "), "type": "category"}
-    legend = {"legend_title": colour, "showlegend": bool(colour)}
-    return _styled(figure, 400, xaxis=x_axis, yaxis_title=label, colorway=_COLOURS, **legend)
+    """A group of bars for each value of `x`."""
+    named = frame.assign(_name=[literal(value) for value in frame[x]])
+    figure = _express(px.bar, named, "_name", y, colour, barmode="group", orientation="v")
+    return _styled(figure, xaxis={"title": x.replace("_", " "), "type": "category"}, yaxis_title=label)
 
 
 def scatter(
     frame: pd.DataFrame, x: str, y: str, x_label: str, y_label: str, names: str | None = None, colour: str | None = None
 ) -> Figure:
     """With `names`, the outermost points are labelled, as far as their labels don't collide."""
-    figure = Figure()
-    for name, part in _groups(frame, [colour] if colour else []):
-        hover = part[names].map(literal) if names else None
-        figure.add_scatter(x=part[x], y=part[y], name=name, mode="markers", hovertext=hover, marker_opacity=0.7)
+    if names:
+        frame = frame.assign(_name=[literal(name) for name in frame[names]])
+    hover = "_name" if names else None
+    figure = _express(px.scatter, frame, x, y, colour, hover_name=hover, opacity=0.7, render_mode="svg")
     if names:
         points = frame[[x, y]].to_numpy(float)
-        scaled = (points - np.median(points, axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-30)
-        labelled: list[int] = []
-        for row in np.argsort(-np.abs(scaled).max(1))[:8]:
-            if all((np.abs(scaled[row] - scaled[other]) > (0.08, 0.07)).any() for other in labelled):
-                labelled.append(row)
-                text = literal(frame[names].iloc[row])
-                figure.add_annotation(x=points[row, 0], y=points[row, 1], text=text, showarrow=False, yshift=12)
-    return _styled(figure, xaxis_title=x_label, yaxis_title=y_label, legend_title=colour, colorway=_COLOURS)
+        for row in _outermost(points):
+            text = frame["_name"].iloc[row]
+            figure.add_annotation(x=points[row, 0], y=points[row, 1], text=text, showarrow=False, yshift=12)
+    return _styled(figure, xaxis_title=x_label, yaxis_title=y_label)
+
+
+def _outermost(points: Float[np.ndarray, "point 2"]) -> list[int]:
+    scaled = (points - np.median(points, axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-30)
+    farthest_first = np.argsort(-np.abs(scaled).max(1))
+    chosen: list[int] = []
+    for row in farthest_first[:8]:
+        is_apart = np.abs(scaled[row] - scaled[chosen]) > _LABEL_SIZE
+        if is_apart.any(1).all():
+            chosen.append(row)
+    return chosen
 
 
 def histograms(frame: pd.DataFrame, x: str, label: str, counted: str, colour: str) -> Figure:
-    figure = Figure()
-    for name, part in _groups(frame, [colour]):
-        figure.add_histogram(x=part[x], name=name, opacity=0.6, bingroup="shared", nbinsx=40)
-    layout = {"xaxis_title": label, "yaxis_title": counted, "legend_title": colour, "showlegend": True}
-    return _styled(figure, 400, barmode="overlay", colorway=_COLOURS, **layout)
+    """A histogram for each value of `colour`, one over another, with the same bins."""
+    figure = _express(px.histogram, frame, x, None, colour, barmode="overlay", opacity=0.6, nbins=40)
+    return _styled(figure, xaxis_title=label, yaxis_title=counted)
 
 
 def token_bars(frame: pd.DataFrame, rows: dict[str, str], title: str) -> Figure:
