@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test replicate lint
 
 setup: $(READY)
 
@@ -11,6 +11,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+replicate: $(READY)
+	$(BIN)/python -m pytest -m replicate
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -45,6 +45,7 @@ START_YEARS = [year for year in range(1200, 1800) if 2 <= year % 100 <= 98 and y
 class _Story:
     """One filled template, and three different names for it."""
 
+    template: int
     opening: str
     middle: str
     ending: str
@@ -55,8 +56,9 @@ class _Story:
     @classmethod
     def draw(cls, generator: random.Random) -> "_Story":
         words = {"place": generator.choice(PLACES), "thing": generator.choice(THINGS)}
-        opening, middle, ending = (piece.format(**words) for piece in generator.choice(_TEMPLATES))
-        return cls(opening, middle, ending, *generator.sample(NAMES, 3))
+        template = generator.randrange(len(_TEMPLATES))
+        opening, middle, ending = (piece.format(**words) for piece in _TEMPLATES[template])
+        return cls(template, opening, middle, ending, *generator.sample(NAMES, 3))
 
     def row(self, subject_first: bool, giver: str) -> dict[str, object]:
         """The sentence in which `giver` does the giving, with its answers and named positions."""
@@ -71,6 +73,7 @@ class _Story:
             "prompt": f"{before_giver}{giver} {self.ending}",
             "answer": self.indirect_object,
             "foil": self.subject,
+            "template": self.template,
             "order": "subject first" if subject_first else "subject second",
             "position_io": self.indirect_object,
             "position_io_start": starts[self.indirect_object],
@@ -122,6 +125,7 @@ def three_name_table(count: int, seed: int = 0) -> pd.DataFrame:
 
     They keep the grammar and lose what picks the answer, which makes them the reference for means (Wang et al. 2022).
     The answer and the foil are the first two names, and neither is right. Choose a seed other than the prompts' own.
+    Tokens line up only among rows of one `template`, so take means by position within one, as the paper does.
 
     >>> reference = Prompts.from_frame(model, three_name_table(100, seed=1))
     """
