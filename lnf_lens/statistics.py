@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Real
 from scipy import sparse, special
 
 CONFIDENCE = 0.95
@@ -30,7 +30,7 @@ _LEAST_SHARE_IN_INTERVALS = 1 / 8
 # A sum of squares this small beside the terms that it came from is only their rounding.
 _ROUNDING = 1e-12
 
-Values = Float[np.ndarray, "example column"]
+Values = Real[np.ndarray, "example column"]
 Columns = Float[np.ndarray, " column"]
 Sums = Float[np.ndarray, "unit column"]
 # One column for a mean (the units' sizes), or one for each column above.
@@ -52,6 +52,7 @@ class Sample:
 
     @classmethod
     def of(cls, columns: pd.DataFrame, population: bool = False) -> "Sample":
+        """The rows of a table as units, or its groups if it has a column `group`."""
         return cls(columns["group"] if "group" in columns else np.arange(len(columns)), population)
 
     def interval(self, values: Values) -> tuple[Columns, Columns, Columns]:
@@ -89,7 +90,9 @@ class Sample:
         examples = np.arange(len(self._pools))
         return sparse.csr_array((np.ones(len(examples)), (self._pools, examples))) @ np.asarray(values, float)
 
-    def _ends(self, centre: Columns, above: Values, below: Values) -> tuple[Columns, Columns]:
+    def _ends(
+        self, centre: Columns, above: Values, below: Real[np.ndarray, "example #column"]
+    ) -> tuple[Columns, Columns]:
         """The interval around `centre`, which is Σ above / Σ below."""
         if self.population:
             return centre, centre

@@ -7,7 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import lnf_lens as ll
-from support import tiny
+from support import shapes, tiny
+
+shapes.enforce("lnf_lens")
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

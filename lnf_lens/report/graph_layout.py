@@ -69,7 +69,7 @@ def _bezier(controls: Float[np.ndarray, "*curve 4 2"]) -> Float[np.ndarray, "*cu
     return weights @ controls
 
 
-def route(start: Point, end: Point, centres: Points, span: tuple[float, float]) -> Points:
+def route(start: Point, end: Point, centres: Float[np.ndarray, "box 2"], span: tuple[float, float]) -> Points:
     """A curve up from start to end, which bends round the boxes between them where a modest bend will do."""
     lift = np.array([0, 0.4 * (end[1] - start[1])])
     bends = [0, -40, 40, -100, 100, -180, 180]

@@ -1,0 +1,59 @@
+"""Holds every function and dataclass of the package to its jaxtyping annotations, for as long as the tests run.
+
+jaxtyping's own decorator checks every argument before the call. That slows functions that take no array, and hides the
+`LensError` that bad input should get. So its import hook applies `checked` instead.
+"""
+
+import dataclasses
+import functools
+import inspect
+from typing import get_args
+
+import jaxtyping
+from beartype import BeartypeConf
+from beartype.door import is_bearable
+from jaxtyping import AbstractArray, jaxtyped
+
+INT_IS_A_FLOAT = BeartypeConf(is_pep484_tower=True)
+
+
+def enforce(package):
+    """Call this before the package's modules are imported."""
+    jaxtyping.jaxtyped = lambda typechecker: checked
+    jaxtyping.install_import_hook(package, None)
+
+
+def has_shape(hint):
+    is_array = isinstance(hint, type) and issubclass(hint, AbstractArray)
+    return is_array or any(map(has_shape, get_args(hint)))
+
+
+def checked(function):
+    """After a call returns, its arrays must fit their annotations, with one length for each axis name."""
+    if isinstance(function, type):
+        if dataclasses.is_dataclass(function) and "__init__" in vars(function):
+            function.__init__ = checked(function.__init__)
+        return function
+    hints = {name: hint for name, hint in function.__annotations__.items() if has_shape(hint)}
+    if not hints:
+        return function
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def checking(*arguments, **options):
+        result = function(*arguments, **options)
+        values = signature.bind(*arguments, **options).arguments | {"return": result}
+        with jaxtyped("context"):
+            for name, hint in hints.items():
+                if name in values and not is_bearable(values[name], hint, conf=INT_IS_A_FLOAT):
+                    found = {each: described(values[each]) for each in hints if each in values}
+                    raise TypeError(f"in {function.__module__}.{function.__qualname__}, {name} is not {hint}: {found}")
+        return result
+
+    return checking
+
+
+def described(value):
+    if isinstance(value, tuple):
+        return tuple(map(described, value))
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
