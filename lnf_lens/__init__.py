@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+# A new name also goes in __init__.pyi, where editors and type checkers read it.
 _HOMES = {
     "errors": ["LensError"],
     "jobs.job": ["Job"],

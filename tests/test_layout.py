@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import io
 
 import pytest
@@ -43,6 +44,18 @@ def test_imports_point_down():
                 assert own in ("cli", "benchmarks", "studies"), f"{path} imports the whole API"
             elif top == "lnf_lens" and target in DEPTH and target != own:
                 assert DEPTH[target] > DEPTH.get(own, len(ROWS)), f"{path} imports {module}"
+
+
+def test_no_files_import_each_other():
+    """Not through other files either."""
+    paths = (ROOT / "lnf_lens").rglob("*.py")
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    imports = {}
+    for module, path in modules.items():
+        files = {name if name in modules else name.rpartition(".")[0] for name in imported_modules(path)}
+        imports[module] = files & modules.keys()
+    assert "lnf_lens.errors" in imports["lnf_lens.prompts.prompts"]
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_the_api_is_documented():

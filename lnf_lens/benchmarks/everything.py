@@ -9,6 +9,7 @@ from typing import Any
 import lnf_lens as ll
 from lnf_lens.benchmarks.timing import Rows, python, seconds
 from lnf_lens.boolean.functions.function import BooleanFunction
+from lnf_lens.interventions.effects import Effects
 from lnf_lens.models.adapter import Model
 
 Cases = dict[str, Callable[[], object]]
@@ -33,7 +34,7 @@ def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
         "intervene": lambda: ll.intervene(lm, prompts, ll.hooks.zero(lm, prompts, [head])),
         "ablate_sets": lambda: ll.ablate_sets(lm, prompts, {"first": ranking}),
         "ablation_curve": lambda: ll.ablation_curve(lm, prompts, ranking, sizes=[1, 3]).to_frame(),
-        "load, summary and plot": lambda: ll.load(folder / "effects.safetensors").plot(),
+        "load, summary and plot": lambda: Effects.load(folder / "effects.safetensors").plot(),
         "induction_scores, 4 sequences": lambda: ll.induction_scores(lm, sequences=4 * scale),
         "ablate_model": lambda: ll.ablate_model(lm, prompts),
         "tense_study, 10 examples, one layer": lambda: ll.tense_study(lm, examples=10 * scale, **small_study),

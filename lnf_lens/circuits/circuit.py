@@ -218,9 +218,9 @@ class Circuit(Shown):
     def findings(self) -> list[str]:
         """What was found, in words."""
         found = self.search
-        rows = found.curve[found.curve["paths"] == len(self)].set_index("ranking") if found else ()
-        if found is None or not len(rows):
+        if found is None or len(self) not in set(found.curve["paths"]):
             return [f"A circuit of {len(self):,} paths."]
+        rows = found.curve[found.curve["paths"] == len(self)].set_index("ranking")
         ours = rows.loc["learned"]
         kl, recovered = (
             with_interval(ours[name], ours[f"{name}_low"], ours[f"{name}_high"], ".0%")

@@ -108,9 +108,8 @@ def ablate(
     if from_data:
         prompts = from_data(lm)
     else:
-        prompts = ll.tense_prompts(
-            lm, prepend_bos=bos, **template, **given(examples=examples) | built_in | ({"style": "chat"} if chat else {})
-        )
+        chosen = built_in | given(examples=examples, style="chat" if chat else None)
+        prompts = ll.tense_prompts(lm, prepend_bos=bos, **template, **chosen)
     others = from_reference(lm) if from_reference else None
     settings = [shared.model_identity(lm), prompts.fingerprint(), others and others.fingerprint(), sweep]
     job = shared.make_job(out or shared.default_place("ablate", model, settings), overwrite, workers, scheduler, inputs)

@@ -31,7 +31,7 @@ class OwnHooks:
         count_fed: Hook = (adapter.token_hook, self._count_fed)
         self.hooks: list[Hook] = [count_fed]
         for name, given_function in named:
-            function = given_function
+            function: Callable[..., Any] = given_function
             if not isinstance(given_function, OurHook):
                 function = partial(self._on_the_prompt, name, given_function)
             if self._misses_the_stream(name):

@@ -53,6 +53,7 @@ class Job:
 
     @property
     def distributed(self) -> bool:
+        """Whether the work goes to Dask workers, as for `Job(workers=4)`."""
         return any(choice is not None for choice in (self._workers, self._scheduler, self._own_client))
 
     def check(self, kind: str, language: bool = False) -> None:

@@ -31,16 +31,19 @@ class PatternScores(Shown):
     scores: dict[str, Float[np.ndarray, "example layer head"]]
 
     def to_frame(self) -> pd.DataFrame:
+        """A row for each head, with its mean score for each pattern."""
         layer, head = np.indices(self.scores["induction"].shape[1:]).reshape(2, -1)
         return pd.DataFrame(
             {"layer": layer, "head": head} | {name: self.scores[name].mean(0).ravel() for name in PATTERNS}
         )
 
     def top(self, pattern: str = "induction", count: int = 5) -> list[Head]:
+        """The (layer, head) pairs with the highest scores, as in `scores.top("previous_token", 1)`."""
         best = self.to_frame().nlargest(count, pattern)
         return list(zip(best["layer"].tolist(), best["head"].tolist(), strict=True))
 
     def plot(self) -> figures.Figure:
+        """A heatmap of the heads for each pattern, on one scale."""
         frame = self.to_frame().melt(["layer", "head"], var_name="pattern")
         return figures.heatmaps(frame, "head", "layer", "value", "attention", ["pattern"], shared=True)
 

@@ -47,6 +47,8 @@ class Clause:
 
 @dataclass(frozen=True)
 class Pair:
+    """A sentence and its paraphrase, each of which can be put in either tense."""
+
     source: Clause
     paraphrase: Clause
 

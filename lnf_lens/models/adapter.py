@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,7 +15,15 @@ from lnf_lens.models import fingerprint
 from lnf_lens.models.kernels import FastLinear
 from lnf_lens.models.norms import BlockNorms, LinearNorm, through
 
-Model = Any
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+    from transformer_lens.model_bridge import TransformerBridge
+
+    Model: TypeAlias = HookedTransformer | TransformerBridge
+else:
+    # Importing TransformerLens takes seconds, which those who only read a saved result shouldn't wait.
+    Model = Any
+
 Hook = tuple[str, Callable[..., Any]]
 # Takes a block's new keys and values, [batch, head, pos, d_head], and returns all that its queries may attend to.
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

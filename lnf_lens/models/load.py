@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from transformer_lens.model_bridge import TransformerBridge
 
 from lnf_lens.choices import DTYPES
 from lnf_lens.errors import LensError, check_choice
@@ -34,7 +35,7 @@ SOURCES: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 
 def load_model(
     name: str | Path, *, dtype: str | torch.dtype = "float32", device: str | None = None, revision: str | None = None
-) -> Any:
+) -> TransformerBridge:
     """A `TransformerBridge` with unprocessed weights, read from safetensors, with no remote code.
 
     `device` defaults to CUDA where there is one; "auto" spreads the model over all GPUs by Accelerate's device map.
@@ -50,7 +51,7 @@ def load_model(
     return load_source(Source(str(folder.resolve()) if folder.is_dir() else str(name), dtype, device, revision))
 
 
-def load_source(source: Source) -> Any:
+def load_source(source: Source) -> TransformerBridge:
     device_map = "auto" if source.device == "auto" else {"": pick_device(source.device)}
     try:
         with quietly(), refusing("it cannot be read", "check its name and its files"):

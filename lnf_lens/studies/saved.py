@@ -24,7 +24,7 @@ _MAIN_FILES = {
     "probe": STUDY_FILE,
     "tense": STUDY_FILE,
 }
-_LOADERS: dict[str, Callable[[Path], Effects | Runs | Atlas | Study]] = {
+_LOADERS: dict[str, Callable[[Path], Effects | Circuit | Runs | Atlas | Study]] = {
     "effects": Effects.load,
     "circuit": Circuit.load,
     "runs": Runs.load,
@@ -33,7 +33,7 @@ _LOADERS: dict[str, Callable[[Path], Effects | Runs | Atlas | Study]] = {
 }
 
 
-def load(path: str | Path) -> Effects | Runs | Atlas | Study | Certificate:
+def load(path: str | Path) -> Effects | Circuit | Runs | Atlas | Study | Certificate:
     """The `Effects`, `Runs`, `Atlas`, `Study` or `Certificate` in a results folder or in one saved file.
 
     >>> import tempfile

@@ -21,6 +21,7 @@ class SignedLog(NamedTuple):
 
     @property
     def value(self) -> Float[Tensor, "*heads entry"]:
+        """The numbers themselves, which may overflow where their logarithms don't."""
         return self.sign * self.log.exp()
 
     def over_d(self) -> "SignedLog":

@@ -13,6 +13,7 @@ from lnf_lens.studies.tense.setting import METRICS, Setting, labels
 
 
 def behaviour(setting: Setting) -> Study:
+    """How often the model's paraphrase keeps the source's tense."""
     metrics = choose_metrics(setting.fixed_prompts, METRICS)
     with setting.sharing():
         clean = Engine(setting.model, setting.fixed_prompts, job=setting.job).measure([], metrics).clean

@@ -22,6 +22,7 @@ _INPUTS = {"q": "query", "k": "key", "v": "value"}
 
 
 def circuit(setting: Setting) -> Study:
+    """The layers and positions that carry the tense, and the paths into the writer head."""
     model, prompts, writer, job = setting.model, setting.prompts, setting.writer, setting.job
     with setting.sharing():
         layers = sweep_layers(

@@ -17,6 +17,7 @@ _ROW_EXAMPLES = 20
 
 
 def heads(setting: Setting) -> Study:
+    """The heads that carry the tense, and how much of it they read from the source verb."""
     table, writer = setting.edges, setting.writer
     effects = table.effects.select(mode=_MODES)
     edges = table.to_frame().assign(name=list(map(head_name, table.heads)), patch_drop=table.drops("patch").mean(0))

@@ -19,6 +19,7 @@ _CONDITIONS = {True: "is", False: "is not"}
 
 
 def induction(setting: Setting) -> Study:
+    """Whether the heads that carry the tense are induction heads."""
     model, task = setting.model, Task("same_verb", setting.task.style)
     scores = induction_scores(model, length=min(50, (setting.adapter.n_ctx - 1) // 2), seed=setting.seed)
     best = scores.top("induction")

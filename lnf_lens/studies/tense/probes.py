@@ -57,6 +57,7 @@ class _Data:
 
 
 def probes(setting: Setting) -> Study:
+    """How well linear probes read the tense at each layer, and whether they transfer between positions."""
     own = same = _Data.read(setting, setting.task, setting.sentences)
     if setting.task.name != "same_verb" or setting.sentences is not None:
         same = _Data.read(setting, Task("same_verb", setting.task.style), None)

@@ -62,6 +62,7 @@ class Setting:
         return sharing_clean_passes(self._clean_passes)
 
     def identity(self) -> dict[str, Any]:
+        """All that the results depend on, by which a saved run is recognised."""
         options = {"task": self.task.name, "style": self.task.style, "prefix": self.prefix, "layers": self.layers}
         data = {"examples": self.size, "seed": self.seed, "data": self.fixed_prompts.fingerprint()}
         return options | data | adapt(self.model).identity()
@@ -83,10 +84,12 @@ class Setting:
 
     @cached_property
     def generated(self) -> pd.DataFrame:
+        """The model's own paraphrase of every example, with no edit."""
         return self.paraphrases(self.examples, self.task.prompts(self.model, self.examples, "start"))
 
     @cached_property
     def studied_examples(self) -> list[Example]:
+        """The examples whose verb is studied. With generated prefixes, those where the model wrote a tensed verb."""
         if self.prefix == "fixed":
             return self.examples
         examples = []
@@ -102,6 +105,7 @@ class Setting:
 
     @cached_property
     def prompts(self) -> Prompts:
+        """The studied examples as prompts that stop before the paraphrase's verb."""
         if self.prefix == "fixed":
             return self.fixed_prompts
         prompts = self.task.prompts(self.model, self.studied_examples)

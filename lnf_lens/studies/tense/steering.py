@@ -35,6 +35,7 @@ _METHOD = (
 
 
 def steering(setting: Setting) -> Study:
+    """Whether moving the source along the tense direction changes the tense that is generated."""
     verbs = list(dict.fromkeys(pair.source.lemma for pair, _ in setting.studied_examples))
     tested = verbs[: len(verbs) // 2]
     examples = [example for example in setting.studied_examples if example[0].source.lemma in tested][:_MOST_EXAMPLES]

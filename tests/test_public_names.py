@@ -1,0 +1,80 @@
+"""What editors, type checkers and `help` show of the public names."""
+
+import ast
+import doctest
+import functools
+import inspect
+import pkgutil
+from importlib import import_module
+from typing import get_args, get_type_hints
+
+import pandas as pd
+import pytest
+
+import lnf_lens as ll
+from support.commands import ROOT
+
+
+def test_the_stub_and_the_lazy_loader_agree():
+    statements = ast.parse((ROOT / "lnf_lens/__init__.pyi").read_text(encoding="utf-8")).body
+    imports = [(each.module, alias) for each in statements if isinstance(each, ast.ImportFrom) for alias in each.names]
+    assert sorted(alias.asname for _, alias in imports) == sorted(ll.__all__)
+    for module, alias in imports:
+        assert getattr(ll, alias.asname) is getattr(import_module(module), alias.name)
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("lnf_lens.")
+
+
+def classes_in(hint):
+    own = [hint] if inspect.isclass(hint) else []
+    return own + [found for part in get_args(hint) for found in classes_in(part)]
+
+
+def methods_of(cls):
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name)
+        if isinstance(member, property):
+            member = member.fget
+        elif isinstance(member, functools.cached_property):
+            member = member.func
+        member = inspect.unwrap(member)
+        if inspect.isfunction(member) and not name.startswith("_"):
+            yield member
+
+
+def everything_public():
+    """The public names, their methods, the classes that any of those return, and so on."""
+    waiting = [getattr(module, name) for module in (ll, ll.hooks) for name in module.__all__]
+    # Some files import these for type checkers only.
+    names = {name: getattr(ll, name) for name in ll.__all__} | {"HookedTransformer": object, "pd": pd}
+    found = set()
+    while waiting:
+        thing = waiting.pop()
+        if thing in found or not is_ours(thing):
+            continue
+        found.add(thing)
+        if inspect.isclass(thing):
+            waiting += methods_of(thing)
+        else:
+            waiting += classes_in(get_type_hints(thing, localns=names).get("return"))
+    return found
+
+
+def test_every_public_function_class_and_method_has_a_docstring():
+    public = {f"{thing.__module__}.{thing.__qualname__}": thing for thing in everything_public()}
+    assert "lnf_lens.interventions.effects.Effects.summary" in public
+    # A dataclass without a docstring is given its signature as one.
+    bare = [name for name, it in public.items() if not it.__doc__ or it.__doc__.startswith(f"{it.__name__}(")]
+    assert sorted(bare) == []
+
+
+@pytest.mark.parametrize("package", ["boolean", "studies"])
+def test_the_docstrings_examples_run(package, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = pkgutil.walk_packages([str(ROOT / "lnf_lens" / package)], f"lnf_lens.{package}.")
+    # The examples of this module only illustrate: they show no output, and one needs the reader's own model.
+    names = [module.name for module in found if module.name != "lnf_lens.studies.ablation"]
+    results = [doctest.testmod(import_module(name), extraglobs={"ll": ll}) for name in names]
+    assert sum(result.failed for result in results) == 0 and sum(result.attempted for result in results) > 0
