@@ -8,10 +8,12 @@ import pkgutil
 from importlib import import_module
 from typing import get_args, get_type_hints
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import lnf_lens as ll
+from lnf_lens.statistics import Sample
 from support.commands import ROOT
 
 
@@ -78,3 +80,10 @@ def test_the_docstrings_examples_run(package, tmp_path, monkeypatch):
     names = [module.name for module in found if module.name != "lnf_lens.studies.ablation"]
     results = [doctest.testmod(import_module(name), extraglobs={"ll": ll}) for name in names]
     assert sum(result.failed for result in results) == 0 and sum(result.attempted for result in results) > 0
+
+
+def test_shapes_are_enforced():
+    sample = Sample(np.arange(4))
+    assert sample.interval(np.eye(4))[0].shape == (4,)
+    with pytest.raises(TypeError, match="values is not"):
+        sample.interval(np.eye(4, dtype=bool))
