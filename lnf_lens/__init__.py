@@ -31,6 +31,7 @@ _HOMES = {
     "language.induction": ["induction_scores"],
     "language.classics": ["indirect_object_table", "three_name_table", "greater_than_table"],
     "studies.ablation": ["ablate_function", "ablate_model"],
+    "studies.circuit": ["circuit_study"],
     "studies.probe.study": ["probe_study"],
     "studies.tense.study": ["TenseStudy", "tense_study"],
     "studies.atlas": ["atlas"],

@@ -37,6 +37,7 @@ from lnf_lens.prompts.prompts import Prompts as Prompts
 from lnf_lens.studies.ablation import ablate_function as ablate_function
 from lnf_lens.studies.ablation import ablate_model as ablate_model
 from lnf_lens.studies.atlas import atlas as atlas
+from lnf_lens.studies.circuit import circuit_study as circuit_study
 from lnf_lens.studies.probe.study import probe_study as probe_study
 from lnf_lens.studies.saved import load as load
 from lnf_lens.studies.tense.study import TenseStudy as TenseStudy

@@ -249,13 +249,15 @@ class Circuit(Shown):
 
         >>> circuit.to_json("circuit.json")
         """
+        write_atomically(path, json.dumps(self.graph_json(model)).encode())
+
+    def graph_json(self, model: Model | None = None) -> dict[str, Any]:
+        """What `to_json` writes."""
         if model is None and self.search is None:
             raise LensError("the graph lists all of the model's paths, so give the model too: to_json(path, lm)")
         graph = self._found.graph if model is None else Graph.of(adapt(model))
         shape = {name: getattr(graph, name) for name in ("n_layers", "n_heads", "d_model")}
-        write_atomically(
-            path, json.dumps(graph_json(self._frame, shape | {"parallel_attn_mlp": graph.parallel})).encode()
-        )
+        return graph_json(self._frame, shape | {"parallel_attn_mlp": graph.parallel})
 
     @classmethod
     def from_json(cls, path: str | Path, paths: int | None = None) -> "Circuit":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from lnf_lens.cli import ablate, benchmark, complexity, studies
+from lnf_lens.cli import ablate, benchmark, circuit, complexity, studies
 from lnf_lens.errors import LensError
 
 app = typer.Typer(
@@ -17,9 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (ablate.ablate, studies.probe, studies.tense, complexity.certify, complexity.verify, complexity.atlas):
+for command in (ablate.ablate, circuit.circuit, studies.probe, studies.tense):
     app.command()(command)
-app.command()(benchmark.benchmark)
+for command in (complexity.certify, complexity.verify, complexity.atlas, benchmark.benchmark):
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

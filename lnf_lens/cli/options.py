@@ -38,6 +38,11 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def refuse(options: dict[str, Any], reason: str) -> None:
+    if options:
+        raise LensError(f"--{next(iter(options)).replace('_', '-')} {reason}")
+
+
 def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 

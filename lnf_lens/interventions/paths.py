@@ -9,8 +9,18 @@ from lnf_lens.engine.additive import check_additive
 from lnf_lens.engine.changes import Add
 from lnf_lens.engine.engine import Engine
 from lnf_lens.engine.metrics import Metrics
-from lnf_lens.engine.parts import EMBEDDING, Head, Receiver, Sender, all_senders, parse_receiver, parse_sender
+from lnf_lens.engine.parts import (
+    EMBEDDING,
+    HEAD_INPUTS,
+    Head,
+    Receiver,
+    Sender,
+    all_senders,
+    parse_receiver,
+    parse_sender,
+)
 from lnf_lens.engine.paths import PatchPaths
+from lnf_lens.engine.sites import HEAD
 from lnf_lens.errors import LensError
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.modes import recipe_writes
@@ -52,8 +62,9 @@ def sweep_paths(
     """
     engine = Engine(model, prompts, fast, job, recipe_writes(given, prompts))
     adapter = engine.adapter
-    check_additive(adapter, "path patching")
     receivers = tuple(dict.fromkeys(parse_receiver(adapter, part, into) for part in _listed(head)))
+    if not _only_reads_hooked_heads(adapter, receivers):
+        check_additive(adapter, "path patching")
     if sender_position is None:
         sender_position = _default_position(receivers, position)
     if senders is not None:
@@ -67,6 +78,12 @@ def sweep_paths(
         groups = [(sender,) for sender in upstream]
     _check_unblocked(engine, [sender for group in groups for sender in group], receivers, sender_position)
     return run_sweep(engine, [PatchPaths(group, receivers, sender_position, position) for group in groups], metric)
+
+
+def _only_reads_hooked_heads(adapter: Adapter, receivers: Sequence[Receiver]) -> bool:
+    """Paths into heads are right under a user's hooks on z, since those act before each reading of z."""
+    into_heads = all(receiver.input in HEAD_INPUTS for receiver in receivers)
+    return into_heads and adapter.has_own_hooks and adapter.only_hooked_at(HEAD.hook)
 
 
 def _is_one_part(parts: Any) -> bool:

@@ -35,19 +35,18 @@ def summarise(
 
 
 def normalised(drop: Table, gaps: Table, floor: Floors, units: Units, population: bool) -> dict[str, np.ndarray]:
-    """The mean drop over the mean gap, with its interval. It is NaN where the gap can't be told from zero."""
+    """The mean drop over the mean gap, with an interval unless the gap can't be told from zero."""
     measured = ~np.isnan(drop)
-    share, low, high = np.full((3, drop.shape[1]), np.nan)
+    low, high = np.full((2, drop.shape[1]), np.nan)
     for examples, variants in _complete_blocks(measured):
         block, sample = np.ix_(examples, variants), Sample(units[examples], population)
-        share[variants], low[variants], high[variants] = sample.ratio(drop[block], gaps[block])
+        _, low[variants], high[variants] = sample.ratio(drop[block], gaps[block])
     gap = _mean(gaps, measured)
-    undefined = ~(np.abs(gap) > floor)
-    share[undefined] = low[undefined] = high[undefined] = np.nan
-    if np.isnan(share).all():
-        raise LensError(
-            "the gap between the prompts and their counterfactuals can't be told from zero, so it has no shares"
-        )
+    defined = np.abs(gap) > floor
+    if not defined.any():
+        raise LensError("the prompts and their counterfactuals score alike, so there is no gap to take a share of")
+    share = _mean(drop, measured) / np.where(defined, gap, np.nan)
+    low[~defined] = high[~defined] = np.nan
     return {"drop": share, "gap": gap} | ({} if population else {"low": low, "high": high})
 
 

@@ -14,7 +14,7 @@ def _study(tables: str, *others: str) -> list[str]:
 
 _OUTPUTS = {
     "sweep": ["effects.safetensors"],
-    "circuit": _study("circuit curve verified prompts", "circuit.safetensors", "circuit.json"),
+    "circuit": _study("circuit curve prompts", "circuit.safetensors", "circuit.json"),
     "training": ["runs.safetensors"],
     "atlas": _study("atlas open", "atlas.safetensors", "certificates.jsonl"),
     "ablate": _study("effects heads coefficients runs", "effects.safetensors", "runs.safetensors"),

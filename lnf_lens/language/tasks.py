@@ -11,7 +11,7 @@ import pandas as pd
 
 from lnf_lens import limits
 from lnf_lens.choices import STYLES, TASKS
-from lnf_lens.errors import check_choice, check_range
+from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.language.grammar import OTHER_TENSE, TENSES, is_regular
 from lnf_lens.language.sentences import Pair, generate_pairs, read_pairs, worked_examples
 from lnf_lens.models.adapter import Model
@@ -22,6 +22,8 @@ _REQUESTS = {
     "passive_to_active": "Rewrite this sentence in the active voice",
     "same_verb": "Rewrite this sentence with the same verb",
 }
+# For pairs of one length, so many more are drawn.
+_DRAWS_PER_EXAMPLE, _EXTRA_DRAWS = 8, 64
 Sentences: TypeAlias = str | Path | pd.DataFrame | None
 Example = tuple[Pair, str]
 
@@ -129,6 +131,7 @@ def tense_prompts(
     style: str = STYLES[0],
     seed: int = 0,
     sentences: Sentences = None,
+    same_length: bool = False,
     prepend_bos: bool | None = None,
     system: str | None = None,
     template_options: Mapping[str, Any] | None = None,
@@ -137,8 +140,17 @@ def tense_prompts(
 
     The positions are `src_verb_tok` (also the `source`), `pre_verb_src`, `src_sentence`, `after_src_verb` (up to the
     last token) and `pre_verb_gen` (the last). `sentences` is your own table, or a Prime-LM file. `system` and
-    `template_options` are for the chat style, as in `Prompts.from_frame`.
+    `template_options` are for the chat style, as in `Prompts.from_frame`. `same_length` draws only pairs whose
+    halves have as many tokens, as circuits need.
     """
     chosen = Task(task, style)
-    drawn, _ = chosen.examples(examples, seed, sentences)
-    return chosen.prompts(model, drawn, prepend_bos=prepend_bos, system=system, template_options=template_options)
+    options = {"prepend_bos": prepend_bos, "system": system, "template_options": template_options}
+    check_range("examples", examples, 1, limits.EXAMPLES)
+    count = min(_DRAWS_PER_EXAMPLE * examples + _EXTRA_DRAWS, limits.EXAMPLES) if same_length else examples
+    prompts = chosen.prompts(model, chosen.examples(count, seed, sentences)[0], **options)
+    if not same_length:
+        return prompts
+    alike = np.flatnonzero(prompts.lengths == prompts.paired().lengths)[:examples]
+    if len(alike) < (1 if sentences is not None else examples):
+        raise LensError(f"only {len(alike)} of {len(prompts)} tense prompts have as many tokens in the other tense")
+    return prompts.take(alike)

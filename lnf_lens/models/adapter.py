@@ -74,6 +74,12 @@ class Adapter(ABC):
         by_lens = any(point.fwd_hooks for point in self._hook_points.values())
         return by_lens or fingerprint.has_pytorch_hooks(self._modules)
 
+    def only_hooked_at(self, suffix: str) -> bool:
+        """Whether all of the user's hooks are TransformerLens's, at points that have a name with this ending."""
+        allowed = {id(point) for name, point in self._hook_points.items() if name.endswith(suffix)}
+        elsewhere = any(point.fwd_hooks and id(point) not in allowed for point in self._hook_points.values())
+        return not elsewhere and not fingerprint.has_pytorch_hooks(self._modules)
+
     @contextmanager
     def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
         """Attach `hooks`, then remove these and no others, however the block ends."""

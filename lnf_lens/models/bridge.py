@@ -159,7 +159,8 @@ class BridgeAdapter(Adapter):
         return getattr(self.model.blocks[layer].attn, name)(normed).unflatten(-1, (-1, self.d_head))
 
     def _combined(self, layer: int, z: Float[Tensor, "batch pos head d_head"]) -> Float[Tensor, "batch pos d_model"]:
-        return self.model.blocks[layer].attn.o(z.flatten(2))
+        # Not through the bridge, where `hook_z` would fire a second time.
+        return self.model.blocks[layer].attn.o.original_component(z.flatten(2))
 
 
 def _by_output(projection: Any) -> Float[Tensor, "output input"]:

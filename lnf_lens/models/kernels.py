@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# Without AVX-512, oneDNN runs at half speed on weights that are stored by input, as GPT-2's are, and MKL does not.
+_ANY_LAYOUT = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN builds a kernel for each new shape, which small weights never repay.
 _LEAST_WEIGHTS = 2**16
 
@@ -53,6 +55,9 @@ class _DifferentiableLinear(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.stride(1) != 1 and not _ANY_LAYOUT:
+        # In this form, `FastLinear` doesn't take it back.
+        return torch.nn.functional.linear(input=x, weight=weight, bias=bias)
     # oneDNN has only a slow reference kernel for strided views, such as GPT-2's W_Q inside its fused W_QKV.
     if not weight.is_contiguous() and not weight.T.is_contiguous():
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()

@@ -26,7 +26,8 @@ def _html(item: Figure | pd.DataFrame | str) -> Markup:
         return Markup('<p class="note">{}</p>').format(item)
     if isinstance(item, pd.DataFrame):
         return Markup(f'<div class="table">{table_html(item)}</div>')
-    return Markup(item.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False}))
+    figure = item.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
+    return Markup(f'<div class="figure">{figure}</div>')
 
 
 def render(title: str, sections: Iterable[Section]) -> str:
