@@ -142,6 +142,6 @@ _OUTPUT = {"embed": "heads", "heads": "z", "mlp": "mlp_out"}
 _WRITER = {"z": "heads", "mlp_out": "mlp"}
 
 
-def _by_input(wiring: StageWiring, streams: Streams) -> dict[str, Streams]:
+def _by_input(wiring: StageWiring, streams: Streams) -> dict[str, Float[Tensor, "_heads row d_model"]]:
     counts = [len(wiring.heads[name]) for name in HEAD_INPUTS]
     return dict(zip(HEAD_INPUTS, streams.split(counts), strict=True))

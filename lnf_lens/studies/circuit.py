@@ -36,8 +36,10 @@ def circuit_study(
 ) -> Study:
     """The report of `lnf-lens circuit`. `options` are those of `find_circuit`, and `name` is for the title.
 
-    >>> ll.circuit_study(lm, prompts, paths=64, job=ll.Job("circuit"))
-    >>> circuit = ll.load("circuit")
+    >>> f = ll.BooleanFunction.parse("x1 ^ x2")
+    >>> study = ll.circuit_study(ll.train(f, 3).model(), ll.Prompts.from_function(f), paths=6, learning_steps=10)
+    >>> list(study.tables)
+    ['circuit', 'curve', 'prompts']
     """
     engine, chosen = Engine(model, prompts, job=job), choose_metric(prompts, metric, differentiable=True)
     with engine.running("circuit", chosen, metric=chosen.name, **options):
