@@ -43,8 +43,18 @@ def _overlaps(prompts: Prompts, names: Sequence[str], other: str) -> bool:
 
 def positions_in(places: Iterable[str]) -> tuple[str, ...]:
     """The named positions that these places mention."""
-    names = dict.fromkeys(name for place in places for name in place.split(GAP))
+    names = dict.fromkeys(name for place in places for name in _ends_of(place))
     return tuple(name for name in names if name not in (START, ANSWER))
+
+
+def _ends_of(place: str) -> list[str]:
+    """A position's own name, or the two around a gap. A path at a place that no token can have would do nothing."""
+    names = place.split(GAP)
+    is_gap = len(names) == 2 and names[0] not in ("last", ANSWER) and names[1] not in (START, ANSWER)
+    is_position = len(names) == 1 and place != START
+    if not is_gap and not is_position:
+        raise LensError(f"no token can be at {place!r}; name a position, or a gap such as 'source..last'")
+    return names
 
 
 def place_names(
