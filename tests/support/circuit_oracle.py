@@ -54,7 +54,7 @@ class Run:
     def __init__(self, oracle, ids, length, embed=None, kept=None, other=None):
         self.oracle, self.kept, self.other = oracle, kept, other
         self.entry_of_token = torch.arange(len(ids)).clamp(max=length)
-        self.writes, self.inputs, self.units = {}, {}, {}
+        self.writes, self.streams, self.inputs, self.units = {}, {}, {}, {}
         base = oracle.model.base_model
         with ExitStack() as self.stack:
             self.before(oracle.blocks[0], partial(self.embedding, embed))
@@ -84,12 +84,16 @@ class Run:
 
     def read(self, receiver):
         def carried(sender):
-            kept = True if self.kept is None else self.kept.get((sender, receiver), False)
+            kept = self.kept is None or self.kept.get((sender, receiver), False)
             if isinstance(kept, bool):
                 return (self if kept else self.other).writes[sender]
             return torch.where(kept[self.entry_of_token, None], self.writes[sender], self.other.writes[sender])
 
-        self.inputs[receiver] = torch.stack([carried(sender) for sender in self.oracle.senders_of[receiver]]).sum(0)
+        senders = tuple(self.oracle.senders_of[receiver])
+        if self.kept is not None or senders not in self.streams:
+            self.streams[senders] = torch.stack([carried(sender) for sender in senders]).sum(0)
+        # A copy has a gradient of its own.
+        self.inputs[receiver] = self.streams[senders].clone()
         return self.inputs[receiver]
 
     def attach_attention(self, layer, block):
@@ -100,7 +104,7 @@ class Run:
             letters = "qkv" if fused else name[0]
             receivers = [f"L{layer}H{head}.{letter}" for letter in letters for head in range(self.oracle.heads)]
             if name == "query_key_value":
-                receivers.sort()
+                receivers = [f"L{layer}H{head}.{letter}" for head in range(self.oracle.heads) for letter in letters]
             projection = getattr(attention, name)
             self.after(projection, partial(self.project, norm, projection, receivers))
         out = child(attention, "c_proj", "o_proj", "dense")
@@ -136,12 +140,8 @@ class Run:
             start, end = child(block, "ln_2", "post_attention_layernorm"), block.mlp
         down = child(block.mlp, "c_proj", "down_proj", "dense_4h_to_h")
         self.before(start, lambda _: self.read(f"MLP{layer}"))
-        self.before(down, lambda neurons: self.keep(self.units, ("neurons", layer), neurons))
-        self.after(end, lambda write: self.keep(self.writes, f"MLP{layer}", write))
-
-    def keep(self, store, key, value):
-        store[key] = value
-        return value
+        self.before(down, lambda neurons: self.units.update({("neurons", layer): neurons}))
+        self.after(end, lambda write: self.writes.update({f"MLP{layer}": write}))
 
     def by_token(self, values):
         """[token, ...] to one entry for each of the prompt's tokens, and one for the fed tokens."""
@@ -155,6 +155,7 @@ class CircuitOracle:
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.blocks = child(self.model.base_model, "h", "layers")
         self.heads = self.model.config.num_attention_heads
+        self.known = {}
         self.senders_of, earlier = {}, ["embed"]
         parallel = getattr(self.model.config, "use_parallel_residual", False)
         for layer in range(len(self.blocks)):
@@ -179,12 +180,17 @@ class CircuitOracle:
         feds = dict.fromkeys(ending[:-1] for column in ("answer", "foil") for ending in self.endings(row, column))
         return {fed: Run(self, [*ids, *fed], len(ids), **options(fed)) for fed in feds}
 
-    def counterfactual_runs(self, row):
+    def unedited(self, row):
+        """The runs on the prompt, and on the counterfactual."""
+
         def add_noise(own):
             noise = row.get("noise", own[:0])
             return torch.cat([own[: len(noise)] + noise, own[len(noise) :]])
 
-        return self.runs(row, "counterfactual", lambda fed: {"embed": add_noise})
+        key = repr(row)
+        if key not in self.known or "noise" in row:
+            self.known[key] = self.runs(row), self.runs(row, "counterfactual", lambda fed: {"embed": add_noise})
+        return self.known[key]
 
     def scores(self, row, runs, clean):
         def logprob(column):
@@ -207,7 +213,7 @@ class CircuitOracle:
 
     def circuits(self, row, circuits):
         """For each circuit, a dict of its metrics and its `logits` at the prompt's last token."""
-        clean, other = self.runs(row), self.counterfactual_runs(row)
+        clean, other = self.unedited(row)
 
         def scored(kept):
             runs = self.runs(row, options=lambda fed: {"kept": kept, "other": other[fed]})
@@ -217,7 +223,7 @@ class CircuitOracle:
 
     def estimates(self, row, steps, metrics):
         """By metric: `paths` as [token, path], `heads` as [token, layer, head], and so `neurons`."""
-        clean, other = self.runs(row), self.counterfactual_runs(row)
+        clean, other = self.unedited(row)
 
         def between(share, fed):
             start, end = other[fed].writes["embed"], clean[fed].writes["embed"]
@@ -239,16 +245,17 @@ class CircuitOracle:
         taken = run.inputs | run.units
         found = torch.autograd.grad(score, list(taken.values()), retain_graph=True, materialize_grads=True)
         gradients = dict(zip(taken, found, strict=True))
-        changes = {sender: clean.writes[sender] - other.writes[sender] for sender in clean.writes}
+        changes = {sender: clean.writes[sender] - other.writes[sender] for sender in self.senders_of["logits"]}
 
         def of_units(kind):
             keys = [(kind, layer) for layer in range(len(self.blocks))]
             return torch.stack([(clean.units[key] - other.units[key]) * gradients[key] for key in keys], 1)
 
-        by_sender = torch.stack([changes[sender] for sender, _ in self.paths], 1)
-        by_receiver = torch.stack([gradients[receiver] for _, receiver in self.paths], 1)
+        by_receiver = torch.stack([gradients[receiver] for receiver in self.senders_of], 1)
+        every_pair = torch.einsum("trd,std->trs", by_receiver, torch.stack(list(changes.values())))
+        is_path = torch.tensor([[sender in senders for sender in changes] for senders in self.senders_of.values()])
         return {
-            "paths": (by_sender * by_receiver).sum(-1),
+            "paths": every_pair[:, is_path],
             "heads": of_units("heads").unflatten(-1, (self.heads, -1)).sum(-1),
             "neurons": of_units("neurons"),
         }
