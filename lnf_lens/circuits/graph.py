@@ -18,7 +18,7 @@ from lnf_lens.engine.parts import EMBEDDING, HEAD_INPUTS, Receiver, Sender
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter
 
-Paths = Int[np.ndarray, " path"]
+Paths = Int[np.ndarray, " _path"]
 
 
 class Stage(NamedTuple):

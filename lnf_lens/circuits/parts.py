@@ -12,7 +12,7 @@ from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.models.adapter import Adapter
 from lnf_lens.models.norms import LinearNorm
 
-Streams = Float[Tensor, "part row d_model"]
+Streams = Float[Tensor, "_part row d_model"]
 
 
 class HeadParts:

@@ -29,6 +29,7 @@ from lnf_lens.prompts.prompts import Prompts
 
 Stream = Float[Tensor, "row d_model"]
 PerHead = Float[Tensor, "row head d_head"]
+PerKeyHead = Float[Tensor, "row key_head d_head"]
 # Sees an activation by its kind and layer, and returns what the run goes on with. The kinds are the streams that the
 # "heads", the "mlp" and the "logits" read; "q", "k", "v" and "z"; "neurons"; and "mlp_out".
 Visit = Callable[[str, int, Tensor], Tensor]
@@ -86,7 +87,7 @@ class Suffix:
         noise = Owned(EVERY_SLOT, noise_writes(self.adapter, side))
         return apply_writes(resid, Layout(side, self.tokens, self.tokens), [noise]).flatten(0, 1).detach()
 
-    def attend(self, layer: int, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
+    def attend(self, layer: int, q: PerHead, k: PerKeyHead, v: PerKeyHead) -> PerHead:
         """Each head's z. The keys and values are either the groups', or one for each query head."""
         adapter, device = self.adapter, self.adapter.block_device(layer)
         length, runs = self.tokens.shape[1], len(q) // self.rows

@@ -32,7 +32,7 @@ from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter, Model
 from lnf_lens.prompts.prompts import Prompts
 
-Rows = Int[np.ndarray, " row"]
+Rows = Int[np.ndarray, " _row"]
 _ROWS_AT_ONCE = 2048
 _LEAST_BUDGET = 2**29
 # More rows make no matrix product faster, unless the model is tiny.
