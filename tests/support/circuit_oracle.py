@@ -140,7 +140,7 @@ class Run:
             start, end = child(block, "ln_2", "post_attention_layernorm"), block.mlp
         down = child(block.mlp, "c_proj", "down_proj", "dense_4h_to_h")
         self.before(start, lambda _: self.read(f"MLP{layer}"))
-        self.before(down, lambda neurons: self.units.update({("neurons", layer): neurons}))
+        self.before(down, lambda neurons: self.units.setdefault(("neurons", layer), neurons))
         self.after(end, lambda write: self.writes.update({f"MLP{layer}": write}))
 
     def by_token(self, values):
