@@ -75,22 +75,27 @@ def hook_loop(model: Model, prompts: Prompts, our_kernels: bool = False) -> floa
     return each * model.cfg.n_layers * model.cfg.n_heads
 
 
-def _matmul_rate(model: Model) -> float:
-    x, weight = torch.randn(2048, model.cfg.d_model), torch.randn(4 * model.cfg.d_model, model.cfg.d_model)
-    with FastLinear():
-        return len(x) * weight.numel() / seconds(lambda: torch.nn.functional.linear(x, weight), 10)
+def matmul_rate() -> float:
+    """Multiplications a second in the best of 20 products of 2000 × 768 × 3072, on oneDNN or the default."""
+    x, weight, timings = torch.randn(2000, 768), torch.randn(3072, 768), []
+    for kernels in (FastLinear(), nullcontext()):
+        with kernels:
+            timings.append(seconds(lambda: torch.nn.functional.linear(x, weight), 20))
+    return len(x) * weight.numel() / min(timings)
+
+
+def block_weights(model: Model) -> int:
+    """In one block's matrices. The bridge holds a fused projection both whole and in its parts."""
+    matrices = [(name, weight) for name, weight in model.blocks[0].named_parameters() if weight.ndim == 2]
+    sizes = {
+        weight.data_ptr(): weight.numel() for name, weight in matrices if "qkv" not in name and "c_attn" not in name
+    }
+    return sum(sizes.values())
 
 
 def _multiplications(model: Model, prompts: Prompts, header: int, metric: str, tail: int) -> float:
     """In the weight matrices alone, for one clean pass and then each variant from its own layer up."""
-    layers, heads = model.cfg.n_layers, model.cfg.n_heads
-    block = sum(
-        {
-            w.data_ptr(): w.numel()
-            for n, w in model.blocks[0].named_parameters()
-            if w.ndim == 2 and "qkv" not in n and "c_attn" not in n
-        }.values()
-    )
+    layers, heads, block = model.cfg.n_layers, model.cfg.n_heads, block_weights(model)
     clean = (int(prompts.lengths.sum()) - header * (len(prompts) - 1)) * (layers - 1)
     unembedding = adapt(model).unembedding()[0].numel() * layers * heads * (metric == "logprob")
     return block * clean + len(prompts) * (block * tail * heads * layers * (layers + 1) / 2 + unembedding)
@@ -99,7 +104,7 @@ def _multiplications(model: Model, prompts: Prompts, header: int, metric: str, t
 def sweep(name: str, modes: list[str], examples: int) -> Rows:
     """All heads, against one hooked forward pass per head (timed on two heads)."""
     model = load_model(name)
-    rate = _matmul_rate(model)
+    rate = matmul_rate()
     for shape, (header, *_) in SHAPES.items():
         prompts = random_prompts(model, shape, examples)
         loop, loop_on_our_kernels = hook_loop(model, prompts), hook_loop(model, prompts, our_kernels=True)
