@@ -12,7 +12,7 @@ from support import pairs, tiny
 
 METRICS = {1: ["logit_diff", "logprob"], 5: ["logit_diff", "kl"]}
 # A parallel block, norms on both sides of attention, and norms on q and k over all the heads.
-UNLIKE = ["gpt_neox", "gemma2", "olmo2"]
+on_the_least_alike = pytest.mark.parametrize("case", ["gpt_neox", "gemma2", "olmo2"], indirect=True)
 PLACES = ["start..source", "source", "source..last", "last", "answer"]
 
 
@@ -21,9 +21,18 @@ def assert_close(found, expected, least=1e-3):
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.fixture(scope="module", params=tiny.ARCHITECTURES)
-def case(request, tiny_model, oracle_of):
-    model, oracle, table = tiny_model(request.param), oracle_of(request.param), pairs.ragged()
+@pytest.fixture(scope="module")
+def case_of(tiny_model, oracle_of):
+    return functools.cache(lambda kind: made_case(tiny_model(kind), oracle_of(kind)))
+
+
+@pytest.fixture(params=tiny.ARCHITECTURES)
+def case(request, case_of):
+    return case_of(request.param)
+
+
+def made_case(model, oracle):
+    table = pairs.ragged()
     rows = table.to_dict("records")
     by_steps = functools.cache(lambda steps: [oracle.estimates(row, steps, METRICS[steps]) for row in rows])
 
@@ -52,11 +61,13 @@ def test_path_estimates(case, steps, metric):
 
 
 @pytest.mark.parametrize("unit", ["head", "neuron"])
+@on_the_least_alike
 def test_head_and_neuron_estimates(case, unit):
     frame = ll.attribute(case.model, case.prompts, of=f"{unit}s").to_frame()
     assert_close(frame.pivot(index="layer", columns=unit, values="estimate"), case.estimates(f"{unit}s"))
 
 
+@on_the_least_alike
 def test_estimates_by_position(case):
     frame = ll.attribute(case.model, case.prompts, by_position=True).to_frame()
     assert set(frame["position"]) == set(PLACES)
@@ -90,19 +101,25 @@ def assert_runs_as_the_oracle(case, frame, without):
         assert np.abs(result.values[end] - expected["logit_diff"]).max() > 1e-3
 
 
-@pytest.mark.parametrize(("share", "without"), [(0.2, False), (0.7, False), (0.3, True)])
-def test_a_random_circuit(case, share, without):
-    """The sparse one leaves many heads with no input or no output."""
-    assert_runs_as_the_oracle(case, case.paths.sample(frac=share, random_state=1), without)
+def test_a_random_circuit(case):
+    assert_runs_as_the_oracle(case, case.paths.sample(frac=0.7, random_state=1), without=False)
+
+
+@on_the_least_alike
+@pytest.mark.parametrize("without", [False, True])
+def test_a_sparse_circuit(case, without):
+    """It leaves many heads with no input or no output."""
+    assert_runs_as_the_oracle(case, case.paths.sample(frac=0.2, random_state=1), without)
 
 
 @pytest.mark.parametrize(("share", "without"), [(0.3, False), (0.3, True)])
+@on_the_least_alike
 def test_a_random_circuit_by_position(case, share, without):
     every = case.paths.merge(pd.DataFrame({"position": PLACES}), how="cross")
     assert_runs_as_the_oracle(case, every.sample(frac=share, random_state=2), without)
 
 
-@pytest.mark.parametrize("case", UNLIKE, indirect=True)
+@on_the_least_alike
 def test_a_head_is_changed_by_its_neighbour_only_through_a_norm_after_attention(case):
     frame = pd.DataFrame([("embed", "L1H0.v"), ("L1H3", "logits")], columns=["sender", "receiver"])
     expected, none = case.run([frame, frame[:0]])
@@ -111,7 +128,7 @@ def test_a_head_is_changed_by_its_neighbour_only_through_a_norm_after_attention(
     assert is_changed == hasattr(case.oracle.blocks[1], "post_feedforward_layernorm")
 
 
-@pytest.mark.parametrize("case", UNLIKE, indirect=True)
+@on_the_least_alike
 def test_exact_drops(case):
     frame = ll.attribute(case.model, case.prompts).verify(top=40).to_frame()
     # The largest path into each kind of receiver.

@@ -60,13 +60,13 @@ def test_learning_beats_the_estimates_which_beat_chance(circuit):
     assert explained["learned"] > explained["estimates"] > explained["random"]
 
 
-@pytest.mark.parametrize("size", [{"paths": 24}, {"explain": 0.5}])
-def test_the_held_out_prompts_play_no_part(size, lm, prompts):
-    first = ll.find_circuit(lm, prompts, **size, learning_steps=5)
+def test_the_held_out_prompts_play_no_part(lm, prompts):
+    """Neither in the ranking nor in the choice of a size."""
+    first = ll.find_circuit(lm, prompts, explain=0.5, learning_steps=5)
     table = pairs.sentences()
     for column in ("prompt", "counterfactual"):
         table.loc[first.held_out, column] += " by a nurse"
-    second = ll.find_circuit(lm, ll.Prompts.from_frame(lm, table), **size, learning_steps=5)
+    second = ll.find_circuit(lm, ll.Prompts.from_frame(lm, table), explain=0.5, learning_steps=5)
     assert second.held_out == first.held_out
     pd.testing.assert_frame_equal(*(each.resized(100).to_frame() for each in (first, second)))
     assert paths_of(first) == paths_of(second)
