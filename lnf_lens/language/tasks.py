@@ -144,7 +144,7 @@ def tense_prompts(
     halves have as many tokens, as circuits need.
     """
     chosen = Task(task, style)
-    options = {"prepend_bos": prepend_bos, "system": system, "template_options": template_options}
+    options: dict[str, Any] = {"prepend_bos": prepend_bos, "system": system, "template_options": template_options}
     check_range("examples", examples, 1, limits.EXAMPLES)
     count = min(_DRAWS_PER_EXAMPLE * examples + _EXTRA_DRAWS, limits.EXAMPLES) if same_length else examples
     prompts = chosen.prompts(model, chosen.examples(count, seed, sentences)[0], **options)

@@ -38,6 +38,14 @@ def test_certificates_still_verify(saved):
     assert run("verify", saved / "atlas/certificates.jsonl") == 0
 
 
+def test_a_circuit_opens_whole():
+    saved = Path(__file__).parent / "v2/circuit"
+    circuit = ll.Circuit.load(saved / "circuit.safetensors")
+    pd.testing.assert_frame_equal(circuit.to_frame(), read_csv(saved / "circuit.csv"), check_dtype=False)
+    pd.testing.assert_frame_equal(circuit.curve, read_csv(saved / "curve.csv"), check_dtype=False)
+    assert circuit.compare(ll.Circuit.from_json(saved / "circuit.json")).overlap == 1
+
+
 @VERSIONS
 def test_a_run_resumes_from_its_shards(saved, tmp_path):
     folder = shutil.copytree(saved / "atlas", tmp_path / "atlas")
