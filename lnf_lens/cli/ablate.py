@@ -45,6 +45,7 @@ def ablate(
     task: shared.Task = None,
     style: shared.Style = None,
     dtype: shared.Dtype = None,
+    storage: shared.Storage = None,
     device: shared.Device = None,
     revision: shared.Revision = None,
     out: shared.Out = None,
@@ -57,7 +58,12 @@ def ablate(
     sweep = given(mode=choices("mode", mode, HEAD_MODES), metric=shared.metrics(metric))
     sweep |= given(layers=shared.layer_list(layers), position=places, top=top)
     training = given(function=function, heads=heads, seeds=seeds, steps=steps)
-    loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
+    loading = given(
+        dtype=choice("dtype", dtype, DTYPES),
+        storage=choice("storage", storage, DTYPES),
+        device=device,
+        revision=revision,
+    )
     wanted = which.PromptOptions(data, column, examples, chat, system, template_option, bos, verbatim, task, style)
 
     if model is None:

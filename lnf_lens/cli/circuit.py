@@ -42,6 +42,7 @@ def circuit(
     task: shared.Task = None,
     style: shared.Style = None,
     dtype: shared.Dtype = None,
+    storage: shared.Storage = None,
     device: shared.Device = None,
     revision: shared.Revision = None,
     out: shared.Out = None,
@@ -52,7 +53,12 @@ def circuit(
     """Which few paths between heads and MLPs do the work?"""
     search = given(paths=paths, explain=explain, by_position=by_position, learning_steps=learning_steps, seed=seed)
     search |= given(metric=shared.metrics(metric))
-    loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
+    loading = given(
+        dtype=choice("dtype", dtype, DTYPES),
+        storage=choice("storage", storage, DTYPES),
+        device=device,
+        revision=revision,
+    )
     wanted = which.PromptOptions(data, column, examples, chat, system, template_option, bos, verbatim, task, style)
     if (model is None) == (function is None):
         raise LensError("give either --model, for a language model, or --function, for a Boolean one")

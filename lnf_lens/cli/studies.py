@@ -48,6 +48,7 @@ def tense(
     layers: shared.Layers = None,
     seed: shared.Seed = 0,
     dtype: shared.Dtype = None,
+    storage: shared.Storage = None,
     device: shared.Device = None,
     revision: shared.Revision = None,
     out: shared.Out = None,
@@ -59,7 +60,12 @@ def tense(
     chosen = choices("part", parts, PARTS) or PARTS
     settings = given(task=choice("task", task, TASKS), style=choice("style", style, STYLES), examples=examples)
     settings |= given(prefix=choice("prefix", prefix, PREFIXES), layers=shared.layer_list(layers), seed=seed)
-    loading = given(dtype=choice("dtype", dtype, DTYPES), device=device, revision=revision)
+    loading = given(
+        dtype=choice("dtype", dtype, DTYPES),
+        storage=choice("storage", storage, DTYPES),
+        device=device,
+        revision=revision,
+    )
     if sentences:
         from lnf_lens.language.sentences import read_pairs
 

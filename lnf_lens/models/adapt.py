@@ -15,5 +15,5 @@ def adapt(model: Model) -> Adapter:
         return BridgeAdapter(model)
     raise LensError(
         f"expected a HookedTransformer or a TransformerBridge, not a {type(model).__name__}; "
-        "lnf_lens.load_model(name) gives one"
+        "lnf_lens.load_model(name) gives one, as does load_model(model, tokenizer=tokenizer)"
     )

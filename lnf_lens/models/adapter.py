@@ -13,6 +13,7 @@ from torch import Tensor
 from lnf_lens.errors import LensError
 from lnf_lens.models import fingerprint
 from lnf_lens.models.kernels import FastLinear
+from lnf_lens.models.narrow import as_stored
 from lnf_lens.models.norms import BlockNorms, LinearNorm, through
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Adapter(ABC):
         self.soft_cap: float = max(cfg.output_logits_soft_cap or 0.0, 0.0)
         embedding = next(model.embed.parameters())
         self.device, self.dtype = embedding.device, embedding.dtype
+        # The matrices' dtype in memory. `dtype` is the arithmetic's, which they report as theirs.
+        self.storage: torch.dtype = as_stored(embedding).dtype
         self.d_vocab: int = len(embedding)
 
     @cached_property
@@ -123,7 +126,7 @@ class Adapter(ABC):
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.model.parameters())
+        return sum(as_stored(weight).nbytes for weight in self.model.parameters())
 
     @cached_property
     def _block_devices(self) -> list[torch.device]:
@@ -149,6 +152,7 @@ class Adapter(ABC):
             "class": type(self.model).__name__,
             "name": self.model.cfg.model_name,
             "dtype": str(self.dtype).removeprefix("torch."),
+            **({} if self.storage == self.dtype else {"storage": str(self.storage).removeprefix("torch.")}),
             **self.fingerprints,
             **self._provenance(),
         }

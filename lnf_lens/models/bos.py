@@ -14,8 +14,9 @@ _OPENING_IDS: WeakKeyDictionary[Any, tuple[int, ...]] = WeakKeyDictionary()
 def adding_bos(tokenizer: Any) -> Any:
     """A copy that adds BOS. Given any other, TransformerLens downloads one by name, from the main branch."""
     adding = copy.deepcopy(tokenizer)
+    adding.init_kwargs.update(name_or_path=tokenizer.name_or_path)
     if adding.bos_token is not None:
-        adding.init_kwargs.update(add_bos_token=True, name_or_path=tokenizer.name_or_path)
+        adding.init_kwargs.update(add_bos_token=True)
         # The tokenizers library can't add a token that has a colon in it. TransformerLens then does so itself.
         with suppress(ValueError):
             adding.add_bos_token = True

@@ -14,6 +14,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, Model, additive_mask
+from lnf_lens.models.linear import plain_layer
 from lnf_lens.models.load import SOURCES, Source, load_source
 from lnf_lens.models.mends import has_faulty_attention, mend_batching, rope_threshold
 
@@ -46,7 +47,7 @@ class BridgeAdapter(Adapter):
     def check_portable(self) -> None:
         super().check_portable()
         if self.model not in SOURCES:
-            raise LensError("workers load the model by name, so load it with lnf_lens.load_model")
+            raise LensError("workers load the model by name, so give lnf_lens.load_model a name, or use one process")
 
     def _provenance(self) -> dict[str, Any]:
         source = SOURCES.get(self.model)
@@ -121,16 +122,17 @@ class BridgeAdapter(Adapter):
         return self.model.unembed.W_U.T, self.model.unembed.b_U
 
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
-        return _by_output(self.model.blocks[layer].attn.o).T.unflatten(0, (self.n_heads, -1))
+        projection = plain_layer(self.model.blocks[layer].attn.o.original_component)
+        return _by_output(projection).T.unflatten(0, (self.n_heads, -1))
 
     def output_bias(self, layer: int) -> Float[Tensor, " d_model"] | None:
-        return self.model.blocks[layer].attn.o.original_component.bias
+        return plain_layer(self.model.blocks[layer].attn.o.original_component).bias
 
     def input_weights(
         self, layer: int, name: str
     ) -> tuple[Float[Tensor, "head d_head d_model"], Float[Tensor, "head d_head"] | None]:
-        projection = getattr(self.model.blocks[layer].attn, name)
-        bias = projection.original_component.bias
+        projection = plain_layer(getattr(self.model.blocks[layer].attn, name).original_component)
+        bias = projection.bias
         by_head = (-1, self.d_head)
         return _by_output(projection).unflatten(0, by_head), None if bias is None else bias.unflatten(0, by_head)
 
@@ -163,9 +165,8 @@ class BridgeAdapter(Adapter):
         return self.model.blocks[layer].attn.o.original_component(z.flatten(2))
 
 
-def _by_output(projection: Any) -> Float[Tensor, "output input"]:
+def _by_output(module: Any) -> Float[Tensor, "output input"]:
     """GPT-2's `Conv1D` stores its weights the other way round."""
-    module = projection.original_component
     return module.weight.T if type(module).__name__ == "Conv1D" else module.weight
 
 

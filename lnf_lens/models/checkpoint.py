@@ -10,10 +10,12 @@ from safetensors import SafetensorError
 
 from lnf_lens.errors import LensError
 from lnf_lens.models.failures import refusing
+from lnf_lens.models.storage import default_storage, reading_matrices_as, set_dtypes
 
 # Such a model's unembedding, if it has one, is not what it was trained to use.
 _OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
 _NAMES_SHOWN = 3
+_LOAD_IT_YOURSELF = "load it yourself and call lnf_lens.load_model(model, tokenizer=tokenizer)"
 
 
 class Checkpoint(NamedTuple):
@@ -21,9 +23,12 @@ class Checkpoint(NamedTuple):
     tokenizer: Any
     # None for a local folder.
     commit: str | None
+    storage: torch.dtype
 
 
-def read_checkpoint(name: str, revision: str | None, dtype: torch.dtype, device_map: Any) -> Checkpoint:
+def read_checkpoint(
+    name: str, revision: str | None, dtype: torch.dtype, device_map: Any, storage: torch.dtype | None = None
+) -> Checkpoint:
     """The causal language model in a folder or on the hub, from safetensors and with no remote code."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -37,23 +42,43 @@ def read_checkpoint(name: str, revision: str | None, dtype: torch.dtype, device_
         # The same function, in one kernel instead of eight.
         config.activation_function = "gelu_pytorch_tanh"
     tokenizer = _read_tokenizer(name, options)
+    files = _weights_files(name, commit, config)
     try:
-        model, findings = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            device_map=device_map,
-            attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
-            # They are then listed in the findings, where we can name them.
-            ignore_mismatched_sizes=True,
-            **options,
-        )
+        storage = storage or default_storage(files, dtype, device_map)
+        # Grouped products would widen all of a layer's experts at once.
+        experts = {} if storage == dtype else {"experts_implementation": "eager"}
+        with reading_matrices_as(storage, dtype):
+            model, findings = AutoModelForCausalLM.from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                device_map=device_map,
+                attn_implementation="eager",
+                use_safetensors=True,
+                output_loading_info=True,
+                # They are then listed in the findings, where we can name them.
+                ignore_mismatched_sizes=True,
+                **experts,
+                **options,
+            )
     except SafetensorError as error:
         raise LensError(f"a weights file is cut short or damaged ({error}); download or copy it again") from error
     _check_weights(model, findings)
-    return Checkpoint(model, tokenizer, commit)
+    if storage != dtype:
+        set_dtypes(model, storage, dtype)
+    return Checkpoint(model, tokenizer, commit, storage)
+
+
+def _weights_files(name: str, commit: str | None, config: Any) -> list[str]:
+    """The checkpoint's safetensors files, downloaded if need be."""
+    from transformers.utils import cached_file
+    from transformers.utils.hub import get_checkpoint_shard_files
+
+    named = getattr(config, "transformers_weights", None)
+    for candidate in [named] if named else ["model.safetensors", "model.safetensors.index.json"]:
+        if file := cached_file(name, candidate, revision=commit, _raise_exceptions_for_missing_entries=False):
+            return get_checkpoint_shard_files(name, file, revision=commit)[0] if file.endswith(".json") else [file]
+    raise LensError(f"it has no model.safetensors, and .bin files can run code; if you trust them, {_LOAD_IT_YOURSELF}")
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -72,17 +97,23 @@ def _refuse_lora(name: str, revision: str | None) -> None:
     from transformers.utils import find_adapter_config_file
 
     if find_adapter_config_file(name, revision=revision):
-        raise LensError("it holds a LoRA or other adapter; save the result of PEFT's merge_and_unload(), and load that")
+        raise LensError(
+            f"it holds a LoRA or other adapter; {_LOAD_IT_YOURSELF}, or save what PEFT's merge_and_unload() gives"
+        )
 
 
-def _check_config(config: Any) -> None:
-    for architecture in config.architectures or []:
+def check_causal(config: Any, architectures: list[str]) -> None:
+    for architecture in architectures:
         if architecture.endswith(_OTHER_TASKS):
             raise LensError(f"it is a {architecture}, not a causal language model")
     if config.is_encoder_decoder:
         raise LensError("it is an encoder-decoder, not a causal language model")
+
+
+def _check_config(config: Any) -> None:
+    check_causal(config, config.architectures or [])
     if getattr(config, "quantization_config", None):
-        raise LensError("its weights are quantised; load the unquantised model, in bfloat16 if memory is short")
+        raise LensError(f"its weights are quantised; {_LOAD_IT_YOURSELF}, or name the unquantised model")
 
 
 def _read_tokenizer(name: str, options: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import xxhash
 from torch.nn import Module
 
 from lnf_lens.digest import digest
+from lnf_lens.models.narrow import as_stored
 
 # Code from these packages is named by their versions. Any other code can change with no sign that we could hash.
 _LIBRARIES = {"torch", "transformers", "transformer_lens", "accelerate", "peft", "bitsandbytes", "lnf_lens"}
@@ -41,7 +42,7 @@ def weights_fingerprint(modules: Iterable[Module]) -> str:
 
 def _hash(tensors: Iterable[torch.Tensor]) -> str:
     total = xxhash.xxh3_128()
-    for tensor in tensors:
+    for tensor in map(as_stored, tensors):
         total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()

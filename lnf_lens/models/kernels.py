@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lnf_lens.models.narrow import Narrow, linear_by_blocks
+
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 # Without AVX-512, oneDNN runs at half speed on weights that are stored by input, as GPT-2's are, and MKL does not.
 _ANY_LAYOUT = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -30,8 +32,9 @@ class FastLinear(TorchFunctionMode):
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad)):
         return False
-    dense = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS
-    return dense and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
+    dense = type(weight) in (Tensor, torch.nn.Parameter, Narrow) and not isinstance(x, Narrow)
+    large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS
+    return dense and large and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
 
 
 def _with_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,6 +58,8 @@ class _DifferentiableLinear(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Narrow):
+        return linear_by_blocks(_linear, x, weight, bias)
     if weight.stride(1) != 1 and not _ANY_LAYOUT:
         # In this form, `FastLinear` doesn't take it back.
         return torch.nn.functional.linear(input=x, weight=weight, bias=bias)
