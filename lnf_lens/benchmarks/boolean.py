@@ -90,10 +90,15 @@ def normal_form() -> Rows:
 
     ours, plain = seconds(closed_form, 5), seconds(hooks)
     code = (
-        "import resource, lnf_lens as ll; lnf = ll.train('parity:20', 8, 1, steps=0).lnf(0); "
-        "lnf.score()[:, None] - lnf.score_drops(); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        "import lnf_lens as ll; from lnf_lens.benchmarks.timing import peak_bytes; "
+        "lnf = ll.train('parity:20', 8, 1, steps=0).lnf(0); "
+        "lnf.score()[:, None] - lnf.score_drops(); print(peak_bytes())"
     )
-    yield {"ms at 14 bits": 1e3 * ours, "speed-up": plain / ours, "peak MiB at 20 bits": int(python("-c", code)) / 1024}
+    yield {
+        "ms at 14 bits": 1e3 * ours,
+        "speed-up": plain / ours,
+        "peak MiB at 20 bits": int(python("-c", code)) / 2**20,
+    }
 
 
 def predictor() -> Rows:

@@ -1,7 +1,6 @@
 """Float32 arithmetic on weights that are stored in bfloat16: its memory, its speed and its results."""
 
 import json
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lnf_lens.benchmarks.sweep import random_prompts
-from lnf_lens.benchmarks.timing import Rows, python, seconds
+from lnf_lens.benchmarks.timing import Rows, peak_bytes, python, seconds
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.models.load import load_model
 from lnf_lens.prompts.prompts import Prompts
@@ -85,13 +84,11 @@ def _tokenizer() -> Any:
 
 
 def _sweep_and_report(folder: str, examples: int) -> None:
-    import resource
-
     model = load_model(folder, storage="bfloat16", device="cpu")
     texts = [" ".join(words) for words in np.random.default_rng(0).choice(_WORDS, (examples, _TOKENS))]
     prompts = Prompts.from_frame(model, pd.DataFrame({"prompt": texts, "answer": _WORDS[0], "foil": _WORDS[1]}))
     taken = seconds(partial(sweep_heads, model, prompts, "zero", "logit_diff"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = peak_bytes()
     print(json.dumps({"heads": model.cfg.n_layers * model.cfg.n_heads, "seconds": taken, "peak GB": peak / 1e9}))
 
 

@@ -1,7 +1,6 @@
 """The head sweep against the ways that it is done today."""
 
 import io
-import resource
 import tempfile
 from contextlib import nullcontext, redirect_stderr
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lnf_lens.benchmarks.timing import Rows, python, seconds
+from lnf_lens.benchmarks.timing import Rows, peak_bytes, python, seconds
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.language import lexicon
 from lnf_lens.language.tasks import tense_prompts
@@ -182,13 +181,13 @@ def memory(name: str) -> Rows:
     measured = {count: [float(part) for part in python("-c", code, name, count).split()] for count in (100, 1000)}
     for count, (taken, peak) in measured.items():
         ratios = {"time ratio": taken / measured[100][0], "memory ratio": peak / measured[100][1]}
-        yield {"examples": count, "seconds": taken, "peak MiB": peak / 1024, **ratios}
+        yield {"examples": count, "seconds": taken, "peak MiB": peak / 2**20, **ratios}
 
 
 def _measure_memory(name: str, examples: int) -> None:
     model = load_model(name)
     taken = seconds(partial(sweep_heads, model, random_prompts(model, "110 tokens", examples)))
-    print(taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print(taken, peak_bytes())
 
 
 def tense(name: str) -> Rows:

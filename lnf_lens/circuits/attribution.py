@@ -204,7 +204,9 @@ def attribution_of(task: Task, worker: Worker, rows: Rows, steps: int, of: str =
     sums = np.zeros((pool_count, count), np.float64 if task.adapter.dtype == torch.float64 else np.float32)
     work = partial(estimate_batch, of, steps, torch.from_numpy(pools))
     for _, arrays in task.results("estimating", worker, work, task.batches(rows, runs=steps)):
-        sums[arrays["pools"].astype(int)] += arrays["sums"].reshape(-1, count)
+        # A batch that ran in pieces may name a pool twice.
+        for pool, own_sums in zip(arrays["pools"].astype(int), arrays["sums"].reshape(-1, count), strict=True):
+            sums[pool] += own_sums
     if not np.isfinite(sums).all():
         raise LensError(f"the gradient of {worker.metric.name} is not finite in {task.adapter.dtype}")
     return Attribution(of, steps, task, worker, rows, sums, np.bincount(pools[rows]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from lnf_lens.circuits.graph import Stage
 from lnf_lens.circuits.parts import HeadParts, Streams
 from lnf_lens.circuits.suffix import Suffix, Trace
-from lnf_lens.circuits.task import Worker, rows_at_once
+from lnf_lens.circuits.task import Worker
 from lnf_lens.engine.batches import Batch
 from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.engine.parts import HEAD_INPUTS
@@ -56,7 +56,7 @@ class _Estimator:
         end, logits = suffix.trace(other if steps == 1 else prompt, self._with_neurons)
         shares = torch.tensor([1.0] if steps == 1 else [step / steps for step in range(steps)], dtype=torch.float64)
         changes = None
-        for chunk in shares.split(max(1, rows_at_once(suffix.adapter) // suffix.rows)):
+        for chunk in shares.split(self._worker.runs_at_once(suffix)):
             embeddings = torch.lerp(other, prompt, chunk.to(prompt)[:, None, None]).flatten(0, 1)
             values, gradients = self._differentiated(embeddings, None if steps == 1 else CleanLogits(logits))
             if changes is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lnf_lens.circuits.graph import Paths
 from lnf_lens.circuits.running import PairedRuns
-from lnf_lens.circuits.task import Rows, Task, Worker, rows_at_once
+from lnf_lens.circuits.task import Rows, Task, Worker
 from lnf_lens.engine.batches import Batch
 from lnf_lens.engine.logits import Logits
 from lnf_lens.models.adapter import Adapter
@@ -36,7 +36,7 @@ def _drops(of: str, sets: list[Paths], worker: Worker, batch: Batch) -> dict[str
     first_layers = np.array([_layers(worker, of, parts).min() for parts in sets])
     # A large set has a large matrix at every stage, so it runs alone.
     small = max(map(len, sets)) == 1
-    at_once = max(1, rows_at_once(worker.adapter) // runs.suffix.rows) if small else 1
+    at_once = worker.runs_at_once(runs.suffix) if small else 1
     order, logits = first_layers.argsort(kind="stable"), [runs.ends.part(slice(None), slice(1))]
     for same_layer in np.split(order, np.flatnonzero(np.diff(first_layers[order])) + 1):
         for start in range(0, len(same_layer), at_once):

@@ -7,6 +7,7 @@ few prompts. So one ranking is trained for every size at once, as in Matryoshka 
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -41,7 +42,12 @@ class Lesson:
 
 def learn(worker: Worker, lesson: Lesson) -> dict[str, Tensor]:
     """The candidates' logits."""
-    runs = [PairedRuns(worker, batch) for batch in lesson.batches]
+
+    @lru_cache(maxsize=0 if worker.is_frugal else None)
+    def unedited_runs(number: int) -> PairedRuns:
+        with torch.no_grad():
+            return PairedRuns(worker, lesson.batches[number])
+
     wirings, random = wire(worker.graph, lesson.candidates), np.random.default_rng(lesson.seed)
     logits = -torch.arange(1.0, len(lesson.candidates) + 1).log()
     optimiser = torch.optim.Adam([logits.requires_grad_()], _RATE)
@@ -49,7 +55,7 @@ def learn(worker: Worker, lesson: Lesson) -> dict[str, Tensor]:
     with torch.enable_grad(), progress_bar("learning the ranking", lesson.steps) as bar:
         for _ in range(lesson.steps):
             size = math.exp(random.uniform(*np.log(lesson.sizes)))
-            batch = runs[random.choice(len(runs), p=chances / chances.sum())]
+            batch = unedited_runs(random.choice(len(chances), p=chances / chances.sum()))
             outputs = batch.as_circuit(wirings, soft_top_k(logits, size))
             kl = batch.suffix.score(NAMED["kl"], outputs, batch.clean_logits).mean()
             optimiser.zero_grad()

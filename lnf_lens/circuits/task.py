@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +24,7 @@ from lnf_lens.engine.engine import Engine
 from lnf_lens.engine.fingerprint import fingerprint
 from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.engine.metrics import Metric
+from lnf_lens.engine.pieces import WAY_OUT, in_pieces, joined, release_memory, room
 from lnf_lens.engine.self_check import NUDGE
 from lnf_lens.engine.targets import Targets
 from lnf_lens.errors import LensError, check_range
@@ -30,6 +32,7 @@ from lnf_lens.interventions.measure import independent_units, joined_labels
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter, Model
+from lnf_lens.models.devices import OutOfMemory, memory_for
 from lnf_lens.prompts.prompts import Prompts
 
 Rows = Int[np.ndarray, " _row"]
@@ -47,7 +50,10 @@ class RowsLeftOut(Warning):
 
 @dataclass(frozen=True)
 class Worker:
-    """All that a worker needs to run any batch. `positions` are those that name the graph's places."""
+    """All that a worker needs to run any batch. `positions` are those that name the graph's places.
+
+    Where memory is short, the worker `is_frugal`: it holds one run of a batch at a time.
+    """
 
     adapter: Adapter
     prompts: Prompts
@@ -55,6 +61,10 @@ class Worker:
     graph: Graph
     positions: tuple[str, ...] | None
     passes: CleanPasses
+    is_frugal: bool = False
+
+    def runs_at_once(self, suffix: Suffix) -> int:
+        return 1 if self.is_frugal else max(1, rows_at_once(self.adapter) // suffix.rows)
 
     def suffix(self, batch: Batch) -> Suffix:
         prompts, examples = self.prompts.take(batch.rows), torch.from_numpy(batch.rows)
@@ -69,6 +79,18 @@ class Worker:
         return torch.tensor([number_of.get(name, len(number_of)) for name in names])
 
     def do(self, work: Callable[["Worker", Any], dict[str, Tensor]], shard: Any) -> Arrays:
+        """A batch that the memory doesn't hold runs in pieces, whose results follow each other on the first axis."""
+        if room(self.adapter) >= _budget(self.adapter):
+            with suppress(OutOfMemory), memory_for("a batch", WAY_OUT):
+                return self._do_whole(work, shard)
+            release_memory()
+        frugally = partial(replace(self, is_frugal=True)._do_whole, work)
+        if isinstance(shard, Batch):
+            return joined(in_pieces(frugally, shard, self.adapter))
+        with memory_for("one step of learning", f"pass learning_steps=0, {WAY_OUT}"):
+            return frugally(shard)
+
+    def _do_whole(self, work: Callable[["Worker", Any], dict[str, Tensor]], shard: Any) -> Arrays:
         with self.adapter.inference(gradients=True), torch.no_grad():
             return {name: at_least_float32(values).cpu().numpy() for name, values in work(self, shard).items()}
 
@@ -140,7 +162,8 @@ class Task:
     def worker(self, metric: Metric, graph: Graph, positions: tuple[str, ...] | None = None) -> Worker:
         prompts = replace(self.prompts, texts=None, columns=None)
         worker = Worker(self.adapter, prompts, metric, graph, positions, CleanPasses(self.adapter))
-        self._check_against_plain(worker)
+        with memory_for("even one prompt at a time", WAY_OUT):
+            self._check_against_plain(worker)
         return worker
 
     def batches(self, rows: Rows, runs: int = 1, most: int | None = None) -> list[Batch]:
@@ -153,7 +176,9 @@ class Task:
             start = 0
             while start < len(members):
                 fits = self._fitting(members[start:], runs, header_length)[:most]
-                batches.append(Batch(fits, header_length))
+                # One run of the longest, since a batch that is cut into pieces runs frugally.
+                tokens = int(after[fits].max() + before[fits].max() / 8)
+                batches.append(Batch(fits, header_length, tokens * _token_bytes(self.adapter)))
                 start += len(fits)
         return batches
 
@@ -191,7 +216,7 @@ class Task:
 
     def check_unchanged(self) -> None:
         """For work that goes on from earlier results, perhaps much later."""
-        with self.adapter.inference():
+        with self.adapter.inference(), memory_for("even one prompt at a time", WAY_OUT):
             logprobs = _last_logprobs(self._plain_run().path.logits([[]]))
         if self.adapter.has_own_hooks or (logprobs - self._checked_logprobs).abs().mean() > _TOLERANCE:
             raise LensError("the model has changed since these estimates were made; call attribute again")
@@ -223,9 +248,16 @@ def _last_logprobs(logits: Any) -> Tensor:
 
 def rows_at_once(adapter: Adapter) -> int:
     """How many tokens can run together, with all that their gradients need."""
+    return max(1, min(_budget(adapter) // _token_bytes(adapter), _ENOUGH_NUMBERS // min(adapter.d_model, 512)))
+
+
+def _budget(adapter: Adapter) -> int:
+    return max(_LEAST_BUDGET, adapter.weight_bytes // 2)
+
+
+def _token_bytes(adapter: Adapter) -> int:
     per_layer = (12 + adapter.n_heads) * adapter.d_model + 4 * adapter.d_mlp
-    budget = max(_LEAST_BUDGET, adapter.weight_bytes // 2)
-    return max(1, min(budget // (4 * adapter.n_layers * per_layer), _ENOUGH_NUMBERS // min(adapter.d_model, 512)))
+    return 4 * adapter.n_layers * per_layer
 
 
 def left_out_sentence(left_out: Sequence[int] | np.ndarray, total: int) -> str:

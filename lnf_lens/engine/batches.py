@@ -22,8 +22,11 @@ _SHORT, _LONG = -1, -2
 
 
 class Batch(NamedTuple):
+    """`example_bytes` is about how much memory each of its examples takes, or 0 where that is unknown."""
+
     rows: Int[np.ndarray, " row"]
     header_length: int
+    example_bytes: int = 0
 
 
 def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch]:
@@ -39,7 +42,7 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
         # The halves of a minimal pair are each other's counterfactuals. In one batch, one clean pass serves both.
         lengths = np.maximum(lengths, prompts.counterfactual.lengths.numpy())
         pairs = _pair_labels(prompts)
-    budget = max(_CPU_BUDGET if adapter.device.type == "cpu" else _GPU_BUDGET, adapter.weight_bytes // 4)
+    budget = _budget(adapter)
 
     batches = []
     groups = _packed_groups(adapter, prompts) if packed else [(np.arange(len(prompts)), 0)]
@@ -51,8 +54,16 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
             longest = np.maximum.accumulate(lengths[alike] + tails[alike])
             cost = _example_bytes(adapter, longest, header_length, tails[alike], packed)
             for span in _within_budget(cost, pairs[alike], budget):
-                batches.append(Batch(alike[span], header_length))
+                batches.append(Batch(alike[span], header_length, int(cost[span].max())))
     return batches
+
+
+def _budget(adapter: Adapter) -> int:
+    """The most that a batch takes, however much is free."""
+    if adapter.device.type != "cpu":
+        return max(_GPU_BUDGET, adapter.weight_bytes // 4)
+    # In a sweep of 1B or 8B weights, this gives each matrix about 1,000 rows. More would make a CPU little faster.
+    return _CPU_BUDGET + adapter.weight_bytes // 20
 
 
 def _packed_groups(adapter: Adapter, prompts: Prompts) -> list[tuple[np.ndarray, int]]:

@@ -137,6 +137,16 @@ def sharing_clean_passes(store: SharedPasses) -> Iterator[None]:
         _shared.reset(token)
 
 
+def stop_sharing_passes() -> bool:
+    """Give up the shared passes' memory, until `sharing_clean_passes` ends. Says whether there were any."""
+    store = _shared.get()
+    if not store:
+        return False
+    store.clear()
+    _shared.set(None)
+    return True
+
+
 class CleanPasses:
     """Makes one sweep's clean passes, and remembers its last two headers: a batch's and its counterfactuals'."""
 

@@ -22,6 +22,7 @@ from lnf_lens.engine.fingerprint import fingerprint
 from lnf_lens.engine.layout import Readings, aligned
 from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.engine.metrics import NAMED, Metric
+from lnf_lens.engine.pieces import Join, in_pieces, joined
 from lnf_lens.engine.self_check import NUDGE, SelfCheck
 from lnf_lens.engine.sites import PATTERN, Tap
 from lnf_lens.engine.targets import Targets
@@ -78,7 +79,11 @@ class Runner:
         prompts, given = self.prompts.take(batch.rows), [write.take(examples) for write in self.given]
         return BatchRun(self.adapter, prompts, examples, given, self.metrics, self.passes, batch.header_length)
 
-    def do(self, task: Task, batch: Batch) -> Arrays:
+    def do(self, task: Task, join: Join, batch: Batch) -> Arrays:
+        """`join` makes one result of several, where the batch has to run in pieces."""
+        return joined(in_pieces(partial(self._do_piece, task), batch, self.adapter), join)
+
+    def _do_piece(self, task: Task, batch: Batch) -> Arrays:
         with self.adapter.inference():
             return {name: at_least_float32(values).cpu().numpy() for name, values in task(self.run(batch)).items()}
 
@@ -128,18 +133,18 @@ class Engine:
         with self.job.running(kind, identity) as whole_run:
             yield whole_run
 
-    def _shards(self, label: str, task: Task, key: Any, metrics: Sequence[Metric]) -> list[Arrays]:
+    def _shards(self, label: str, task: Task, join: Join, key: Any, metrics: Sequence[Metric]) -> list[Arrays]:
         """`key` is all that `task` depends on. With None, nothing is saved."""
         runner = self.runner(metrics)
         content = fingerprint(key, metrics, self.given) if self.job.folder and key is not None else None
         if content is not None:
             rows = digest(*(batch.rows for batch in self.plan))
             content = digest(content, rows, self.prompts.fingerprint(), self.adapter.describe(), runner.passes is None)
-        return self.job.map(label, partial(runner.do, task), self.plan, content)
+        return self.job.map(label, partial(runner.do, task, join), self.plan, content)
 
     def per_example(self, label: str, task: Task, key: Any = None, metrics: Sequence[Metric] = ()) -> Arrays:
         """Run `task` on each batch, and put its [example, ...] results in the prompts' order."""
-        shards = self._shards(label, task, key, metrics)
+        shards = self._shards(label, task, np.concatenate, key, metrics)
         order = np.concatenate([batch.rows for batch in self.plan]).argsort()
         return {name: np.concatenate([shard.pop(name) for shard in shards])[order] for name in list(shards[0])}
 
@@ -152,7 +157,7 @@ class Engine:
         # Without a folder or workers, each batch's sums are added at once, and never all held.
         if not self.job.folder and not self.job.distributed:
             task = partial(_add_into, totals, task)
-        for shard in engine._shards(label, task, key, ()):
+        for shard in engine._shards(label, task, partial(np.sum, axis=0), key, ()):
             _add_into(totals, lambda arrays: {name: torch.tensor(array) for name, array in arrays.items()}, shard)
         return totals
 
@@ -246,8 +251,12 @@ class Engine:
         if not self.prompts.has_answers:
             any_token = torch.zeros(len(self.prompts), 1, dtype=torch.long)
             runner = replace(runner, prompts=replace(runner.prompts, answers=any_token))
-        few = Batch(np.array(rows), batch.header_length)
-        gap = SelfCheck(runner.run(few), replace(runner, passes=None).run(few), prepared).disagreement(variants)
+
+        def disagreement(few: Batch) -> float | None:
+            return SelfCheck(runner.run(few), replace(runner, passes=None).run(few), prepared).disagreement(variants)
+
+        gaps = in_pieces(disagreement, batch._replace(rows=np.array(rows)), self.adapter)
+        gap = next((gap for gap in gaps if gap is not None), None)
         if gap is None:
             return False
         self.plain_because = f"the fast sweep differed from it by {gap:.2g} in this model"

@@ -24,6 +24,7 @@ from lnf_lens.interventions.measure import as_effects, effects_of
 from lnf_lens.interventions.modes import Modes, by_layer, recipe_writes
 from lnf_lens.jobs.job import Job
 from lnf_lens.models.adapter import Hook, Model
+from lnf_lens.models.devices import memory_for
 from lnf_lens.prompts.positions import Position
 from lnf_lens.prompts.prompts import Prompts
 
@@ -53,7 +54,8 @@ def _under_own_hooks(engine: Engine, hooks: Sequence[Hook], metrics: Sequence[Me
     targets = Targets.of(prompts, (ending for metric in metrics for ending in metric.endings))
     run = PlainRun(adapter, prompts, targets, noise_writes(adapter, prompts))
     own = OwnHooks(adapter, hooks, prompts.tokens.shape[1])
-    with adapter.inference():
+    way_out = "use fewer prompts, or a recipe of lnf_lens.hooks, which runs in batches"
+    with adapter.inference(), memory_for("hooks of your own, which see all the prompts at once", way_out):
         clean, edited = run.logits([[]]), run.logits([[]], own.hooks)
         own.check()
         readouts = [Readout(each, targets, CleanLogits(clean), torch.arange(len(prompts))) for each in (clean, edited)]
@@ -84,7 +86,8 @@ def score(
     variants = [[Resolved(recipe_writes(hooks, prompts))]]
     engine.leaves_fast_path(variants, [chosen], {})
     runner, scores = engine.runner([chosen]), []
-    with engine.adapter.inference(gradients=torch.is_grad_enabled()):
+    memory = memory_for("the scores of all these prompts, with any gradients", "score fewer prompts at a time")
+    with engine.adapter.inference(gradients=torch.is_grad_enabled()), memory:
         for batch in map(runner.run, engine.plan):
             scores.append(batch.score(batch.resolve(variants, {}))[chosen.name][:, 1])
     order = torch.cat([torch.from_numpy(batch.rows) for batch in engine.plan]).argsort()
