@@ -46,13 +46,13 @@ def local_client(workers: int) -> Iterator[Any]:
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
-        for address, worker in client.scheduler_info(n_workers=-1)["workers"].items():
-            client.run(_keep_one_gpu, int(worker["name"]), workers=[address])
+        client.register_worker_callbacks(_keep_one_gpu)
         yield client
 
 
-def _keep_one_gpu(rank: int) -> None:
-    os.environ["LOCAL_RANK"] = str(rank)
+def _keep_one_gpu(dask_worker: Any) -> None:
+    """Runs whenever a worker starts. Its name is its number, which it keeps when it is restarted."""
+    os.environ["LOCAL_RANK"] = str(dask_worker.name)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from transformer_lens.components.transformer_block import POST_NORM_ARCHITECTURE
 
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, additive_mask
+from lnf_lens.models.devices import pick_device
 
 __all__ = ["HookedAdapter", "HookedTransformer", "build_hooked"]
 
@@ -35,7 +36,7 @@ class HookedAdapter(Adapter):
     def __reduce__(self) -> tuple[Any, ...]:
         config = {**self.model.cfg.to_dict(), "tokenizer_name": None, "n_devices": 1}
         state = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
-        return _on_worker, (config, state, self.fingerprints)
+        return _on_worker, (config, state, self.fingerprints, self.device.type)
 
     def _provenance(self) -> dict[str, Any]:
         folded = str(self.model.cfg.normalization_type).endswith("Pre")
@@ -136,8 +137,15 @@ class _CacheEntry:
         return keys.transpose(1, 2), values.transpose(1, 2)
 
 
-def _on_worker(config: dict[str, Any], state: dict[str, Tensor], fingerprints: dict[str, str]) -> HookedAdapter:
-    adapter = HookedAdapter(build_hooked(config, state))
+def _on_worker(
+    config: dict[str, Any], state: dict[str, Tensor], fingerprints: dict[str, str], device_type: str
+) -> HookedAdapter:
+    """The model goes to the worker's own device of the kind that it came from, if the worker has one."""
+    model = build_hooked(config, state)
+    if torch.get_device_module(device_type).is_available():
+        # By name: given a `torch.device`, TransformerLens forgets its number, and sends tokens to the first GPU.
+        model.to(str(pick_device(device_type)), print_details=False)
+    adapter = HookedAdapter(model)
     if adapter.fingerprints != fingerprints:
         raise LensError("a worker rebuilt this model from its configuration and got another; was a module edited?")
     return adapter

@@ -70,6 +70,20 @@ def test_workers_equal_one_process_even_if_one_is_killed(work, lm, client, tmp_p
     assert not victims and len(list(tmp_path.glob("shards/*/*"))) >= 8
 
 
+def test_each_worker_keeps_its_rank_when_it_is_restarted():
+    """The rank chooses its GPU."""
+    with cluster.local_client(1) as client:
+        (before,) = client.run(os.getpid).values()
+        client.restart()
+        rank_and_process = client.submit(lambda: (os.environ.get("LOCAL_RANK"), os.getpid())).result()
+    assert rank_and_process[0] == "0" and rank_and_process[1] != before
+
+
+def test_workers_have_ranks_of_their_own(client):
+    client.wait_for_workers(2)
+    assert sorted(client.run(lambda: os.environ.get("LOCAL_RANK")).values()) == ["0", "1"]
+
+
 def test_a_hooked_transformer_travels_and_a_loaded_model_loads_once(lm, client):
     model, prompts = ll.train("0110", 2, 4).model(), ll.Prompts.from_function(ll.BooleanFunction.parse("0110"))
     found = ll.sweep_heads(model, prompts, "mean", job=ll.Job(client=client))
