@@ -17,6 +17,7 @@ from lnf_lens.circuits.graph import Graph
 from lnf_lens.circuits.places import ANSWER, place_names
 from lnf_lens.circuits.suffix import Suffix, first_differences
 from lnf_lens.digest import digest
+from lnf_lens.engine.additive import check_additive
 from lnf_lens.engine.batch_run import BatchRun
 from lnf_lens.engine.batches import Batch, header_groups
 from lnf_lens.engine.clean import CleanPasses
@@ -103,6 +104,7 @@ class Task:
         self.adapter, self.prompts, self.job = self.engine.adapter, prompts, self.engine.job
         if self.engine.plain_because:
             raise LensError(f"circuits need the fast path, and {self.engine.plain_because}")
+        check_additive(self.engine.adapter, "a circuit")
         if self.adapter.rope_threshold is not None:
             check_range("for circuits, this model's longest prompt", prompts.width, 1, self.adapter.rope_threshold - 1)
         alike = (prompts.lengths == prompts.paired().lengths).numpy()

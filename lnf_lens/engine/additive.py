@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lnf_lens.engine.logits import Unembedded
 from lnf_lens.engine.plain import PlainRun
 from lnf_lens.engine.sites import ATTENTION, HEAD, MLP, RESID, RESID_POST, SITES, Tap
 from lnf_lens.engine.targets import Targets
@@ -19,29 +20,45 @@ def check_additive(adapter: Adapter, use: str) -> None:
     """Raise unless a block adds its heads' and its MLP's outputs to the stream, just as the adapter computes them."""
     if adapter.has_own_hooks:
         raise LensError(f"{use} would go around the model's hooks; remove them, or pass a recipe as given=")
-    if adapter.why_not_packed() is None:
-        return
-    ids = torch.arange(min(_TOKENS, adapter.n_ctx))[None] % adapter.d_vocab
-    prompts = Prompts.of_ids(ids, ids[:, :1])
-    sites = [RESID, HEAD, ATTENTION, RESID_POST, *(SITES[name] for name in "qkv"), *([MLP] if adapter.has_mlps else [])]
-    with adapter.inference():
-        readings = PlainRun(adapter, prompts, Targets.of(prompts), []).read([Tap(site, 0) for site in sites], [[]])
-        seen = {tap.site.component: values[:, 0] for tap, values in readings.items()}
-        try:
-            pairs = _expected_and_found(adapter, seen)
-        except (AttributeError, TypeError, RuntimeError):
-            pairs = []
-    tolerance = _TOLERANCE[adapter.dtype.itemsize]
-    if not pairs or any((found - expected).norm() > tolerance * found.norm() for expected, found in pairs):
+    if not is_additive(adapter):
         raise LensError(
             f"{use} needs blocks that add their heads' and MLP's outputs to the stream, and this model's don't"
         )
 
 
-def _expected_and_found(adapter: Adapter, seen: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-    pairs = [(adapter.project(0, name, seen["resid"]), seen[name]) for name in "qkv"]
-    pairs.append((adapter.attention_output(0, seen["head"]), seen["attn"]))
+def is_additive(adapter: Adapter) -> bool:
+    is_packed = adapter.why_not_packed() is None
+    return (is_packed and adapter.packed_means_additive) or bool(adapter.examined(_adds_up))
+
+
+def _adds_up(adapter: Adapter) -> bool:
+    ids = torch.arange(min(_TOKENS, adapter.n_ctx))[None] % adapter.d_vocab
+    prompts = Prompts.of_ids(ids, ids[:, :1])
+    sites = [RESID, HEAD, ATTENTION, RESID_POST, *(SITES[name] for name in "qkv"), *([MLP] if adapter.has_mlps else [])]
+    layers, pairs = range(adapter.n_layers), []
+    run = PlainRun(adapter, prompts, Targets.of(prompts), [])
+    with adapter.inference(kernels=False):
+        readings = run.read([Tap(site, layer) for layer in layers for site in sites], [[]])
+        try:
+            for layer in layers:
+                seen = {site.component: readings[Tap(site, layer)][:, 0] for site in sites}
+                pairs += _expected_and_found(adapter, layer, seen)
+            top = Unembedded.of(adapter, readings[Tap(RESID_POST, layers[-1])])
+            pairs.append((top.whole(top.vectors), run.logits([[]]).vectors))
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, TypeError, RuntimeError):
+            return False
+    tolerance = _TOLERANCE[adapter.dtype.itemsize]
+    on_host = [(expected.cpu().double(), found.cpu().double()) for expected, found in pairs]
+    return not any((found - expected).norm() > tolerance * found.norm() for expected, found in on_host)
+
+
+def _expected_and_found(adapter: Adapter, layer: int, seen: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    seen = {name: values.to(adapter.block_device(layer)) for name, values in seen.items()}
+    pairs = [(adapter.project(layer, name, seen["resid"]), seen[name]) for name in "qkv"]
+    pairs.append((adapter.attention_output(layer, seen["head"]), seen["attn"]))
     middle = seen["resid"] + seen["attn"]
     if adapter.has_mlps:
-        pairs.append((adapter.mlp_output(0, seen["resid"] if adapter.is_parallel(0) else middle), seen["mlp"]))
+        pairs.append((adapter.mlp_output(layer, seen["resid"] if adapter.is_parallel(layer) else middle), seen["mlp"]))
     return [*pairs, (middle + seen.get("mlp", 0), seen["resid_post"])]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lnf_lens.engine.additive import is_additive
 from lnf_lens.engine.sites import HEAD
 from lnf_lens.engine.write_hooks import OurHook
 from lnf_lens.engine.writes import check_fired
@@ -84,7 +85,7 @@ class OwnHooks:
 
     def _on_the_stream(self, name: str, function: Callable[..., Any]) -> list[Hook]:
         """The MLP reads the edited stream, and the same change is added to the block's output."""
-        if self._adapter.why_not_packed():
+        if self._adapter.why_not_packed() or not is_additive(self._adapter):
             raise LensError(f"in this model {name} may reach only the MLP's input; edit hook_attn_out instead")
         changes: list[Tensor] = []
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from lnf_lens.engine.baselines import Baseline
 from lnf_lens.engine.batch_run import BatchRun
 from lnf_lens.engine.edits import Edit, Transform, Variants
+from lnf_lens.engine.logits import Logits
+from lnf_lens.engine.readout import CleanLogits
 from lnf_lens.engine.sites import RESID, Tap
 
 _CHECKED_VARIANTS = 4
@@ -35,19 +37,26 @@ class SelfCheck:
     prepared: dict[Baseline, Baseline]
 
     def disagreement(self, variants: Variants) -> float | None:
-        """The largest gap on a no-op and a few of the variants, if rounding doesn't explain it."""
+        """The largest gap on a few of the variants, if rounding doesn't explain it."""
         adapter, chosen = self.fast.adapter, _spread(variants)
-        with adapter.inference():
-            plain = self._scores(self.plain, chosen)
-            gap = float((self._scores(self.fast, chosen) - plain).abs().max())
-            if gap <= _ROUNDING[adapter.dtype.itemsize] * max(1, float(plain.abs().max())):
-                return None
-            with adapter.hooked([(RESID.hook_name(adapter, 0), _nudged)]):
-                noise = float((self._scores(self.plain, chosen) - plain).abs().max())
+        # One head's edit leaves the rest of the run as it was, so its score shows all that a no-op's would.
+        if not any(len(variant) == 1 and "head" in variant[0].label() for variant in chosen):
+            chosen = [[], *chosen]
+        plain = self._scores(self.plain, chosen)
+        gap = float((self._scores(self.fast, chosen) - plain).abs().max())
+        if gap <= _ROUNDING[adapter.dtype.itemsize] * max(1, float(plain.abs().max())):
+            return None
+        with adapter.hooked([(RESID.hook_name(adapter, 0), _nudged)]):
+            noise = float((self._scores(self.plain, chosen) - plain).abs().max())
         return None if gap <= _NOISE_MULTIPLE * noise else gap
 
     def _scores(self, run: BatchRun, variants: Variants) -> Tensor:
-        (scores,) = run.score(run.resolve(variants, self.prepared)).values()
+        # A fault in our kernels would go unseen if the reference ran on them too.
+        with run.adapter.inference(kernels=run is self.fast):
+            writes, step = run.resolve(variants, self.prepared), run.path.variants_at_once
+            parts = [run.path.logits(writes[start : start + step]) for start in range(0, len(writes), step)]
+            logits = Logits.joined(parts)
+            (scores,) = run.metrics_of(logits, CleanLogits(logits)).values()
         return scores
 
 

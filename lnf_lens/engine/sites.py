@@ -18,6 +18,8 @@ class Site(NamedTuple):
     grouped: bool = False
 
     def hook_name(self, adapter: Adapter, layer: int) -> str:
+        if self.unit == "neuron" and adapter.has_experts:
+            raise LensError('a mixture of experts has no one set of neurons; use component="mlp" instead')
         name = f"blocks.{layer}.{self.hook}"
         adapter.hook_point(name)
         return name

@@ -115,6 +115,7 @@ def _direct_effects(position: Position, batch: BatchRun) -> dict[str, Tensor]:
     direction, offset = at_least_float32(weight[prompts.answers[:, 0]]), at_least_float32(bias[prompts.answers[:, 0]])
     if prompts.foils is not None:
         direction, offset = direction - weight[prompts.foils[:, 0]], offset - bias[prompts.foils[:, 0]]
+    direction = direction * adapter.logit_scale
     final = at_least_float32(readings[end])
     norm = adapter.linear_norm(adapter.final_norm_module, top)
     direction, scale = direction.to(final.device), norm.scale(final)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -25,6 +25,7 @@ else:
     # Importing TransformerLens takes seconds, which those who only read a saved result shouldn't wait.
     Model = Any
 
+Found = TypeVar("Found")
 Hook = tuple[str, Callable[..., Any]]
 # Takes a block's new keys and values, [batch, head, pos, d_head], and returns all that its queries may attend to.
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -37,6 +38,8 @@ class Adapter(ABC):
     token_hook: str
     # The length past which the model encodes a whole text differently, if there is one.
     rope_threshold: int | None = None
+    # Whether blocks that can be packed are known to add their heads' and MLP's outputs to the stream.
+    packed_means_additive = True
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -61,6 +64,22 @@ class Adapter(ABC):
     @cached_property
     def _hook_points(self) -> dict[str, Any]:
         return dict(self.model.hook_dict)
+
+    @property
+    def logit_scale(self) -> float:
+        """What the model multiplies its logits by. `final_norm` includes it, and `unembedding` does not."""
+        return 1.0
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return bool(getattr(self.model.cfg, "num_experts", None))
+
+    def examined(self, examine: Callable[["Adapter"], Found]) -> Found | None:
+        """What `examine` finds out about the model's form. None if the user's hooks are in the way."""
+        return None if self.has_own_hooks else examine(self)
+
+    def has_hook(self, name: str) -> bool:
+        return name in self._hook_points
 
     def hook_point(self, name: str) -> Any:
         if name not in self._hook_points:
@@ -226,7 +245,8 @@ class Adapter(ABC):
     def final_norm(self, resid: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
         norm = self.final_norm_module
         weight = None if norm is None else next(norm.parameters(), None)
-        return through(norm, resid if weight is None else resid.to(weight.device))
+        normed = through(norm, resid if weight is None else resid.to(weight.device))
+        return normed if self.logit_scale == 1 else normed * self.logit_scale
 
     @property
     def final_norm_module(self) -> torch.nn.Module | None:

@@ -63,8 +63,12 @@ def _z(
 @contextmanager
 def _keys_normed_together(adapter: Adapter, layer: int, copies: int) -> Iterator[None]:
     """OLMo norms all of a token's keys as one vector, so the copies must share one scale."""
-    norm = getattr(adapter.model.blocks[layer].attn, "k_norm", None)
-    if norm is None or not adapter.norms_follow(layer):
+    attention = adapter.model.blocks[layer].attn
+    norm, phase = getattr(attention, "k_norm", None), getattr(attention, "_qk_norm_phase", None)
+    # The bridge tells the two kinds of norm apart by their width, which it can't where there is one key.
+    is_told = phase is not None and adapter.key_width > adapter.d_head
+    is_joint = phase == "pre_reshape" if is_told else adapter.norms_follow(layer)
+    if norm is None or not is_joint:
         yield
         return
     eps = getattr(norm, "variance_epsilon", adapter.model.cfg.eps)

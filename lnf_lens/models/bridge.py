@@ -1,31 +1,38 @@
 """All that is specific to `TransformerBridge`."""
 
 import inspect
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.generalized_components import MoEBridge
 
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
-from lnf_lens.models.adapter import Adapter, Extend, Model, additive_mask
+from lnf_lens.models.adapter import Adapter, Extend, Found, Model
+from lnf_lens.models.block_calls import BlockCalls, sliding_window
+from lnf_lens.models.block_proof import proved_calls
+from lnf_lens.models.fingerprint import has_pytorch_hooks
 from lnf_lens.models.linear import plain_layer
 from lnf_lens.models.load import SOURCES, Source, load_source
 from lnf_lens.models.mends import has_faulty_attention, mend_batching, rope_threshold
 
 __all__ = ["BridgeAdapter", "TransformerBridge"]
 
-# Hugging Face model types whose embeddings, masks and logits are known to be as `BridgeAdapter` builds them.
-_PACKED_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "olmo2", "phi3")
+# For each model, the form that it had when it was examined, and what was found.
+_FINDINGS: WeakKeyDictionary[Any, tuple[Any, dict[Any, Any]]] = WeakKeyDictionary()
 
 
 class BridgeAdapter(Adapter):
     token_hook = "embed.hook_in"
+    packed_means_additive = False
 
     def __init__(self, model: Model) -> None:
         self._config = model.original_model.config
@@ -77,23 +84,74 @@ class BridgeAdapter(Adapter):
     def saw_tokens(self, activation: Tensor, tokens: Int[Tensor, "batch pos"]) -> bool:
         return torch.equal(activation.cpu(), tokens)
 
+    def examined(self, examine: Callable[[Adapter], Found]) -> Found | None:
+        """Once for each model, and again when its modules, precision or configuration change."""
+        switches = {name: value for name, value in vars(self.model.cfg).items() if name.startswith("use_")}
+        form = (
+            self.dtype,
+            self.model.compatibility_mode,
+            switches,
+            repr(vars(self._config)),
+            list(map(id, self._modules)),
+        )
+        if _FINDINGS.get(self.model, (None,))[0] != form:
+            _FINDINGS[self.model] = (form, {})
+        findings = _FINDINGS[self.model][1]
+        if examine not in findings:
+            with self._hooks_set_aside():
+                if has_pytorch_hooks(self._modules):
+                    return None
+                findings[examine] = examine(self)
+        return findings[examine]
+
+    @contextmanager
+    def _hooks_set_aside(self) -> Iterator[None]:
+        attached = {point: point._forward_hooks for point in self._hook_points.values()}
+        try:
+            for point in attached:
+                point._forward_hooks = OrderedDict()
+            yield
+        finally:
+            for point, hooks in attached.items():
+                point._forward_hooks = hooks
+
+    @cached_property
+    def _calls_or_reason(self) -> BlockCalls | str:
+        found = self.examined(proved_calls)
+        for block in self.model.blocks:
+            _release_pattern(block)
+        return found or "it has PyTorch hooks attached"
+
     def why_not_packed(self) -> str | None:
-        kind = self._config.model_type
-        return None if kind in _PACKED_TYPES else f"the fast sweep does not cover {kind} models"
+        found = self._calls_or_reason
+        if isinstance(found, BlockCalls):
+            return None
+        return f"the fast sweep does not cover this {self._config.model_type} model: {found}"
+
+    @property
+    def _calls(self) -> BlockCalls:
+        if isinstance(self._calls_or_reason, str):
+            raise LensError(str(self.why_not_packed()))
+        return self._calls_or_reason
+
+    @property
+    def logit_scale(self) -> float:
+        return 1.0 if self.why_not_packed() else self._calls.logit_scale
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(
+            isinstance(getattr(block, "mlp", None), MoEBridge) and not getattr(block.mlp, "_bound_dense", False)
+            for block in self.model.blocks
+        )
 
     def embed(
         self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos d_model"]:
-        resid = self.model.embed(tokens.to(self.device))
-        if self._config.model_type == "gpt2":
-            resid = resid + self.model.pos_embed(positions.to(self.device)).to(self.device)
-        return resid
+        return self._calls.embed(self.model, tokens.to(self.device), positions.to(self.device))
 
     def window(self, layer: int) -> int | None:
-        if self._config.model_type in ("mistral", "phi3"):
-            return self._config.sliding_window
-        layer_types = getattr(self._config, "layer_types", None)
-        return self._config.sliding_window if layer_types and layer_types[layer] == "sliding_attention" else None
+        return sliding_window(self.model) if self._calls.blocks[layer].has_window else None
 
     def run_block(
         self,
@@ -103,20 +161,11 @@ class BridgeAdapter(Adapter):
         visible: Bool[Tensor, "batch query key"],
         extend: Extend,
     ) -> Float[Tensor, "batch query d_model"]:
-        kind, block = self._config.model_type, self.model.blocks[layer]
-        arguments = {
-            "attention_mask": additive_mask(visible, resid.dtype),
-            "layer_past" if kind == "gpt_neox" else "past_key_values": _Cache(extend),
-        }
-        if kind != "gpt2":
-            layer_type = [self._config.layer_types[layer]] if kind == "gemma3_text" else []
-            tables = self.model.rotary_emb(resid, key_positions[:, -resid.shape[1] :], *layer_type)
-            arguments["position_embeddings"] = tuple(table.to(resid.device) for table in tables)
+        positions = key_positions[:, -resid.shape[1] :]
         try:
-            output = block(resid, **arguments)
+            return self._calls.run(self.model, layer, resid, positions, visible, extend)
         finally:
-            _release_pattern(block)
-        return output[0] if isinstance(output, tuple) else output
+            _release_pattern(self.model.blocks[layer])
 
     def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
         return self.model.unembed.W_U.T, self.model.unembed.b_U
@@ -168,16 +217,6 @@ class BridgeAdapter(Adapter):
 def _by_output(module: Any) -> Float[Tensor, "output input"]:
     """GPT-2's `Conv1D` stores its weights the other way round."""
     return module.weight.T if type(module).__name__ == "Conv1D" else module.weight
-
-
-class _Cache:
-    """The one method of a Hugging Face cache that the bridge's attention calls."""
-
-    def __init__(self, extend: Extend) -> None:
-        self._extend = extend
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return self._extend(keys, values)
 
 
 def _release_pattern(block: Any) -> None:

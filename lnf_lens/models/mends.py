@@ -52,6 +52,39 @@ def mend_attention(bridge: Any) -> None:
         _replace(attention, method, replacement)
         if replacement is _in_halves:
             attention.config.rotary_adjacent_pairs = True
+    if bridge.original_model.config.model_type in ("opt", "gptj", "gpt_neo"):
+        for attention in _attentions(bridge):
+            _replace(attention, "forward", _hooked_at_softmax)
+
+
+def _hooked_at_softmax(forward: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
+    """The bridge leaves this attention to Hugging Face, and shows hooks the pattern only after it has been used."""
+    attention = forward.__self__
+    hidden = attention.hook_in(args[0] if args else options.pop("hidden_states"))
+    mode = _HookSoftmax(attention)
+    # The hooks on q, k, v and z run inside too, and a user's may take a softmax of its own.
+    with _KeepFloat64(), mode, attention.v.register_forward_hook(mode.expect_softmax):
+        output, *rest = attention.original_component(hidden, *args[1:], **options)
+    return attention.hook_out(output), *rest
+
+
+class _HookSoftmax(TorchFunctionMode):
+    """Hooks the first softmax after the values are made."""
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self._attention, self._is_next = attention, False
+
+    def expect_softmax(self, *_: Any) -> None:
+        self._is_next = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.nn.functional.softmax or not self._is_next:
+            return func(*args, **kwargs)
+        self._is_next = False
+        scores = self._attention.hook_attn_scores(args[0])
+        return self._attention.hook_pattern(func(scores, *args[1:], **kwargs))
 
 
 def _unscaled(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *, d_head: int, **options: Any) -> Any:

@@ -217,8 +217,8 @@ def test_what_has_no_estimates_is_refused(lm, tiny_model):
         ll.attribute(lm, ll.Prompts.from_frame(lm, table[["prompt", "answer", "foil"]]))
     with pytest.raises(ll.LensError, match="as many tokens"):
         ll.attribute(lm, ll.Prompts.from_frame(lm, table.assign(counterfactual=table["counterfactual"] + " box")))
-    with pytest.raises(ll.LensError, match="stablelm"):
-        ll.attribute(tiny_model("stablelm"), ll.Prompts.from_frame(lm, table))
+    with pytest.raises(ll.LensError, match="gpt_neo"):
+        ll.attribute(tiny_model("gpt_neo"), ll.Prompts.from_frame(lm, table))
     with pytest.raises(ll.LensError, match="no neurons"):
         ll.attribute(random_model(0), ll.Prompts.from_function(ll.BooleanFunction.parse("parity:3")), of="neurons")
     with pytest.raises(ll.LensError, match="top"):

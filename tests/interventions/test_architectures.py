@@ -127,14 +127,14 @@ def test_hooked_transformer_variants(options, path, lm):
 
 
 def test_other_architectures_take_the_plain_path(tiny_model, tiny_folder):
-    model = tiny_model("stablelm")
-    effects = ll.sweep_heads(model, ll.Prompts.from_frame(model, tiny.frame()), ["zero", "patch"], heads=HEADS)
-    assert "stablelm" in effects.plain_because
-    np.testing.assert_allclose(effects.drop, Oracle(tiny_folder("stablelm"), tiny.frame()).drops(effects), atol=2e-4)
+    model = tiny_model("gpt_neo")
+    effects = ll.sweep_heads(model, ll.Prompts.from_frame(model, tiny.frame()), MODES, heads=HEADS)
+    assert "gpt_neo" in effects.plain_because and "window_size" in effects.plain_because
+    np.testing.assert_allclose(effects.drop, Oracle(tiny_folder("gpt_neo"), tiny.frame()).drops(effects), atol=2e-4)
 
 
 def test_an_edge_that_cannot_be_edited_is_refused(tiny_model):
-    model = tiny_model("opt")
+    model = tiny_model("xglm")
     with pytest.raises(ll.LensError, match=r"never fired|edges can't be edited"):
         ll.sweep_heads(model, ll.Prompts.from_frame(model, tiny.frame()), "edge", heads=HEADS)
 

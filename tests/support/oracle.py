@@ -24,23 +24,25 @@ class Oracle:
     def __init__(self, name, frame):
         self.model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32).eval()
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.blocks = child(self.model.base_model, "h", "layers")
-        self.heads = self.model.config.num_attention_heads
+        base = self.model.base_model
+        self.blocks = child(getattr(base, "language_model", getattr(base, "decoder", base)), "h", "layers")
+        self.heads = self.model.config.get_text_config().num_attention_heads
         self.rows = frame.to_dict("records")
         self.clean = cache(self._clean)
 
     def attention(self, layer):
-        return child(self.blocks[layer], "attn", "self_attn", "attention")
+        attention = child(self.blocks[layer], "attn", "self_attn", "attention")
+        return getattr(attention, "attention", attention)
 
     def out_projection(self, layer):
-        return child(self.attention(layer), "c_proj", "o_proj", "dense")
+        return child(self.attention(layer), "c_proj", "o_proj", "dense", "out_proj")
 
     def writer(self, layer, component):
         """The module whose output is added to the residual stream."""
         block = self.blocks[layer]
         if hasattr(block, "post_feedforward_layernorm"):
             return block.post_attention_layernorm if component == "attn" else block.post_feedforward_layernorm
-        return self.attention(layer) if component == "attn" else block.mlp
+        return self.attention(layer) if component == "attn" else child(block, "mlp", "fc2")
 
     def visit(self, component, layer, change):
         """Attach `change`, which edits a [pos, ...] activation in place."""
@@ -51,7 +53,8 @@ class Oracle:
             return (x, *args[1:])
 
         def after(module, args, output):
-            change(first(output)[0])
+            x = first(output)
+            change(x.view(-1, x.shape[-1]))
 
         if component in ("head", "resid"):
             module = self.out_projection(layer) if component == "head" else self.blocks[layer]

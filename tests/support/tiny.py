@@ -23,11 +23,28 @@ ARCHITECTURES = {
     "olmo2": GROUPED,
     "phi3": {**GROUPED, "sliding_window": 7},
 }
-OTHERS = {
-    "stablelm": GROUPED,
+WINDOWED = {"sliding_window": 5, "layer_types": ALTERNATING}
+EXPERTS = {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}
+VISION = {**SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+# These take the fast path too. Only `test_families.py` goes through them all.
+FAMILIES = {
+    "mixtral": {**EXPERTS, "sliding_window": 6},
+    "qwen3_moe": {**EXPERTS, "head_dim": 16, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+    "gpt_oss": {**EXPERTS, **WINDOWED, "head_dim": 16},
+    "olmo3": {**GROUPED, **WINDOWED},
+    "gemma3": {"text_config": {**GEMMA, **WINDOWED}, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "cohere2": {**GROUPED, **WINDOWED},
+    "granite": {**GROUPED, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "gptj": {"n_embd": 32, "n_layer": 3, "n_head": 4, "rotary_dim": 4},
     "opt": {**SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 32},
+}
+OTHERS = {
+    **FAMILIES,
+    "stablelm": GROUPED,
     "cohere": GROUPED,
-    "cohere2": {**GROUPED, "sliding_window": 5, "layer_types": ALTERNATING},
+    "gpt_neo": {**SHAPE, "attention_types": [[["global", "local", "global"], 1]], "num_layers": 3, "window_size": 5},
+    "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
+    "xglm": {"d_model": 32, "num_layers": 3, "attention_heads": 4, "ffn_dim": 48},
     "qwen3_5_text": {**GROUPED, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **HYBRID},
     "bert": {**SHAPE, "architectures": ["BertForMaskedLM"]},
 }
@@ -70,6 +87,9 @@ def save(kind, folder, **settings):
     words = tokenizer(adds_bos=kind != "gpt2")
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     options = {"vocab_size": len(words) + 3, "max_position_embeddings": 512, **ids, **(ARCHITECTURES | OTHERS)[kind]}
+    if "text_config" in options:
+        text = {name: options.pop(name) for name in ("vocab_size", "max_position_embeddings", *ids)}
+        options["text_config"] = options["text_config"] | text
     config = AutoConfig.for_model(kind, **options | settings)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
