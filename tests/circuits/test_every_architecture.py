@@ -135,3 +135,8 @@ def test_exact_drops(case):
     chosen = frame.groupby(frame["receiver"].str.replace(r"L\d+H\d+|\d", "", regex=True)).head(1)
     clean, *patched = case.run([chosen[:0], *(chosen.iloc[[k]] for k in range(len(chosen)))], without=True)
     assert_close(chosen["exact"], [(clean["logit_diff"] - each["logit_diff"]).mean() for each in patched])
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe", "gpt_oss", "olmo3"], indirect=True)
+def test_a_random_circuit_in_other_families(case):
+    assert_runs_as_the_oracle(case, case.paths.sample(frac=0.7, random_state=1), without=False)

@@ -37,10 +37,12 @@ def ungrouped(folder):
             size = len(weight) // (heads + 2 * groups)
             q, k, v = weight.split([heads * size, groups * size, groups * size])
             state[name] = torch.cat([q, repeated(k), repeated(v)])
-        elif ".k_proj" in name or ".v_proj" in name or ("k_norm" in name and config.model_type == "olmo2"):
+        elif ".k_proj" in name or ".v_proj" in name or ("k_norm" in name and config.model_type in ("olmo2", "olmo3")):
             state[name] = repeated(weight)
     config.num_key_value_heads = heads
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float64)
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float64
+    )
     model.load_state_dict(state)
     return model
 
@@ -138,9 +140,10 @@ class Run:
             start, end = getattr(block, "pre_feedforward_layernorm", block.mlp), block.post_feedforward_layernorm
         else:
             start, end = child(block, "ln_2", "post_attention_layernorm"), block.mlp
-        down = child(block.mlp, "c_proj", "down_proj", "dense_4h_to_h")
         self.before(start, lambda _: self.read(f"MLP{layer}"))
-        self.before(down, lambda neurons: self.units.setdefault(("neurons", layer), neurons))
+        if not hasattr(block.mlp, "experts"):
+            down = child(block.mlp, "c_proj", "down_proj", "dense_4h_to_h")
+            self.before(down, lambda neurons: self.units.setdefault(("neurons", layer), neurons))
         self.after(end, lambda write: self.writes.update({f"MLP{layer}": write}))
 
     def by_token(self, values):
