@@ -7,6 +7,7 @@ jaxtyping's own decorator checks every argument before the call. That slows func
 import dataclasses
 import functools
 import inspect
+from types import FunctionType
 from typing import get_args
 
 import jaxtyping
@@ -39,7 +40,6 @@ def checked(function):
         return function
     signature = inspect.signature(function)
 
-    @functools.wraps(function)
     def checking(*arguments, **options):
         result = function(*arguments, **options)
         values = signature.bind(*arguments, **options).arguments | {"return": result}
@@ -50,7 +50,9 @@ def checked(function):
                     raise TypeError(f"in {function.__module__}.{function.__qualname__}, {name} is not {hint}: {found}")
         return result
 
-    return checking
+    # The package tells its own hooks from a user's by their globals, so the wrapper takes the function's module name.
+    scope = globals() | {"__name__": function.__module__}
+    return functools.wraps(function)(FunctionType(checking.__code__, scope, closure=checking.__closure__))
 
 
 def described(value):
