@@ -23,6 +23,7 @@ _GPU_BLOCK = 2**26
 # These pick out stored values and compute nothing.
 _COPIES = (aten.clone.default, aten.index.Tensor, aten.index_select.default)
 _LEAST_NARROW_COPY = 2**16
+_READ_ONLY = "weights in narrow storage can't be changed in place; load with storage equal to dtype"
 
 
 class Narrow(Tensor):
@@ -41,6 +42,15 @@ class Narrow(Tensor):
         narrow.stored = stored
         return narrow
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        # PyTorch would accept the values, and `stored` would stay as it is.
+        raise LensError(_READ_ONLY)
+
     def widened(self) -> Tensor:
         return self.stored.to(self.dtype)
 
@@ -50,7 +60,7 @@ class Narrow(Tensor):
     def tolist(self) -> Any:
         return self.stored.tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Narrow({self.stored!r}, {self.dtype})"
 
     # With these two, `Module.to` replaces the whole weight, and not only its outside.
@@ -114,7 +124,7 @@ def _refuse_writing(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = value if isinstance(value, list | tuple) else [value]
         written = argument.alias_info is not None and argument.alias_info.is_write
         if written and any(isinstance(tensor, Narrow) for tensor in tensors):
-            raise LensError("weights in narrow storage can't be changed in place; load with storage equal to dtype")
+            raise LensError(_READ_ONLY)
 
 
 def _without_arithmetic(func: Any, weight: Narrow, others: Any, kwargs: dict[str, Any]) -> Any:

@@ -65,7 +65,7 @@ def reading_matrices_as(storage: torch.dtype, dtype: torch.dtype) -> Iterator[No
     To load the whole model in `storage` would round its constants too, such as Gemma's embedding scale.
     """
 
-    def narrow_place(module: Module, name: str, weight: Parameter) -> Parameter | None:
+    def narrow_place(module: Module, name: str, weight: Parameter) -> Any:
         if storage != dtype and weight.is_meta and weight.ndim >= 2 and weight.dtype == dtype:
             return Parameter(weight.to(storage), weight.requires_grad)
         return None

@@ -121,3 +121,14 @@ def test_refusals(llama):
     lm = ll.load_model(llama, storage="bfloat16")
     with pytest.raises(ll.LensError, match="in place"), torch.no_grad():
         lm.blocks[0].attn.o.original_component.weight[:, :8] = 0
+    with pytest.raises(ll.LensError, match="in place"):
+        lm.embed.W_E.data = torch.zeros(lm.embed.W_E.shape)
+
+
+@torch.no_grad()
+def test_a_narrow_model_can_be_moved_and_cast(llama):
+    lm, tokens = ll.load_model(llama, storage="bfloat16"), torch.arange(5)[None]
+    expected = lm(tokens)
+    found = lm.to("cpu").double()(tokens)
+    assert (found.dtype, adapt(lm).storage) == (torch.float64, torch.bfloat16)
+    assert torch.allclose(found.float(), expected, atol=1e-4)
