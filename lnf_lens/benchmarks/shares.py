@@ -75,15 +75,13 @@ def options(name: str) -> Rows:
     prompts = random_prompts(model, "16 tokens", 16)
     kept = [(layer, 0) for layer in range(model.cfg.n_layers)]
     cases: dict[str, dict[str, Any]] = {
-        "logprob": {},
+        "logprob": {"metric": "logprob"},
         "kl": {"metric": "kl"},
         "prob_diff": {"metric": "prob_diff"},
         "a user's entropy": {"metric": _entropy},
-        "given keep_only": {"given": ll.hooks.keep_only(model, prompts, kept)},
+        "given keep_only": {"metric": "logprob", "given": ll.hooks.keep_only(model, prompts, kept)},
     }
-    sweeps = {
-        case: partial(ll.sweep_heads, model, prompts, **{"metric": "logprob"} | own) for case, own in cases.items()
-    }
+    sweeps = {case: partial(ll.sweep_heads, model, prompts, **own) for case, own in cases.items()}
     # In turns, since a shared machine's speed drifts.
     turns = [{case: seconds(sweep) for case, sweep in sweeps.items()} for _ in range(2)]
     best = {case: min(turn[case] for turn in turns) for case in cases}

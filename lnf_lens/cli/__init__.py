@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -17,9 +17,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (ablate.ablate, circuit.circuit, studies.probe, studies.tense):
-    app.command()(command)
-for command in (complexity.certify, complexity.verify, complexity.atlas, benchmark.benchmark):
+_COMMANDS: list[Callable[..., None]] = [
+    ablate.ablate,
+    circuit.circuit,
+    studies.probe,
+    studies.tense,
+    complexity.certify,
+    complexity.verify,
+    complexity.atlas,
+    benchmark.benchmark,
+]
+for command in _COMMANDS:
     app.command()(command)
 
 
