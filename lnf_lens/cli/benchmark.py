@@ -15,6 +15,7 @@ _HOMES = {
     **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
     **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
     **dict.fromkeys(("large", "storage"), "large"),
+    "copies": "copies",
     "everything": "everything",
 }
 _SWEEP_MODES = ("zero", "edge", "mean", "patch")

@@ -149,8 +149,10 @@ class _StageRun:
         return torch.stack(changes).sum(0)
 
     def _patched_stream(self, number: int, senders: Iterable[Sender]) -> Stream:
-        stream = torch.stack([self._readings[number][tap] for tap in self._stream_taps()]).sum(0)
-        return stream + self._change(number, senders).to(stream.device)
+        # On the plain path, a block's input is read before it leaves the device of the block below.
+        device = self._adapter.block_device(self._stage.layer)
+        stream = torch.stack([self._readings[number][tap].to(device) for tap in self._stream_taps()]).sum(0)
+        return stream + self._change(number, senders).to(device)
 
     def _into_logits(self) -> None:
         tap = Tap(RESID_POST, self._adapter.n_layers - 1, self._stage.sender_position)

@@ -35,7 +35,9 @@ class PlainRun:
         for writes in variants:
             with self._adapter.hooked([*self._hooks(writes), *own_hooks]), wide_logits(self._adapter):
                 by_variant.append(self._slot_logits())
-        return Logits(at_least_float32(torch.stack(by_variant, dim=1)))
+        # A model on several devices sends its logits back to the first. The fast path's stay with the unembedding.
+        device = self._adapter.unembedding()[0].device
+        return Logits(at_least_float32(torch.stack(by_variant, dim=1).to(device)))
 
     def _slot_logits(self) -> Float[Tensor, "example slot vocab"]:
         """One pass for each branch of the answers' tree."""

@@ -11,6 +11,7 @@ from lnf_lens.models.sharing import sharing_copy
 
 # Hugging Face's own, such as Conv1D and FalconLinear, and not those of its quantisers.
 _PLAIN_HOMES = ("torch.nn.modules.", "transformers.pytorch_utils", "transformers.models.")
+_PLAIN_TENSORS = (Parameter, torch.Tensor, Narrow)
 
 
 def is_lora(module: Module) -> bool:
@@ -20,7 +21,7 @@ def is_lora(module: Module) -> bool:
 def is_plain(module: Any) -> bool:
     """Whether `.weight` and `.bias` are all there is to this layer."""
     weight = getattr(module, "weight", None)
-    ordinary = type(weight) in (Parameter, torch.Tensor, Narrow) and module.weight.dtype.itemsize > 1
+    ordinary = type(weight) in _PLAIN_TENSORS and module.weight.dtype.itemsize > 1
     return ordinary and type(module).__module__.startswith(_PLAIN_HOMES)
 
 
