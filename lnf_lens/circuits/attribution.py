@@ -1,6 +1,7 @@
 """An estimate of every path's, head's or neuron's effect, from a few forward and backward passes."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -71,6 +72,9 @@ class Attribution(Shown):
         if not self._task.prompts.population:
             half_width = self._half_width(parts)
             frame["low"], frame["high"] = estimates - half_width, estimates + half_width
+        if self._worker.positions is not None:
+            # `Circuit.from_frame` needs them all, to know where a gap ends.
+            frame.attrs["positions"] = list(self._worker.positions)
         return frame
 
     def _labels(self, parts: Paths) -> pd.DataFrame:
@@ -106,6 +110,7 @@ class Attribution(Shown):
 
         >>> scores.plot(top=10).show()
         """
+        check_range("top", top, 1, limits.ATTRIBUTED_PARTS)
         frame = self.frame_of(self.ranking[:top])
         return figures.bars(frame.assign(part=part_names(frame)), "part", "estimate", self._unit)
 
@@ -119,7 +124,7 @@ class Attribution(Shown):
         largest, others = self.ranking[:top], np.random.default_rng(seed).permutation(self.ranking[top:])
         sets = [parts for parts in np.array_split(others, _REST_SETS) if len(parts)]
         self._task.check_unchanged()
-        with self._task.engine.running("verification", (self._worker.metric, largest, sets), of=self.of):
+        with _running(self._task, self._worker, self.of, self.steps):
             frame = self.frame_of(largest).assign(**self._exact(list(largest[:, None])))
             rest = pd.DataFrame({"parts": list(map(len, sets)), "estimate": [self.estimates[s].sum() for s in sets]})
             rest = rest.assign(**self._exact(sets)) if sets else rest.assign(exact=np.nan)
@@ -145,12 +150,10 @@ class Attribution(Shown):
 def part_names(frame: pd.DataFrame) -> list[str]:
     if "receiver" in frame:
         names = frame["sender"] + " → " + frame["receiver"]
+    elif "sender" in frame:
+        names = frame["sender"]
     else:
-        names = (
-            frame["sender"]
-            if "sender" in frame
-            else "L" + frame["layer"].astype(str) + "N" + frame["neuron"].astype(str)
-        )
+        names = "L" + frame["layer"].astype(str) + "N" + frame["neuron"].astype(str)
     return list(names + " at " + frame["position"] if "position" in frame else names)
 
 
@@ -176,8 +179,13 @@ def attribute(
     check_choice("kind of part", of, PARTS)
     task = Task(model, prompts, job)
     worker = circuit_worker(task, metric, steps, by_position)
-    with task.engine.running("attribution", worker.metric, of=of, steps=steps, positions=worker.positions):
+    with _running(task, worker, of, steps):
         return attribution_of(task, worker, task.usable, steps, of)
+
+
+def _running(task: Task, worker: Worker, of: str, steps: int) -> AbstractContextManager[bool]:
+    """Estimates and their verification are one run, so that they can share a job's folder."""
+    return task.engine.running("attribution", worker.metric, of=of, steps=steps, positions=worker.positions)
 
 
 def circuit_worker(task: Task, metric: MetricLike | None, steps: int, by_position: bool | Sequence[str]) -> Worker:
@@ -195,11 +203,13 @@ def attribution_of(task: Task, worker: Worker, rows: Rows, steps: int, of: str =
         raise LensError("this model has no neurons")
     count = graph.path_count if of == "paths" else graph.place_count * graph.n_layers * unit_count(task.adapter, of)
     check_range(f"the count of {of}, over all positions,", count, 1, limits.ATTRIBUTED_PARTS)
+    units, unit_of_row = np.unique(task.units[rows], return_inverse=True)
+    pools_that_fit = max(2, limits.EFFECTS // count)
+    pool_count = 1 if task.prompts.population else min(_POOLS, len(units), pools_that_fit)
     # Units are dealt out in a random order, since tables are often sorted by kind.
-    units = np.unique(task.units[rows], return_inverse=True)[1]
-    pool_count = 1 if task.prompts.population else min(_POOLS, units.max() + 1, max(2, limits.EFFECTS // count))
+    pool_of_unit = np.random.default_rng(0).permutation(len(units)) % pool_count
     pools = np.zeros(len(task.prompts), int)
-    pools[rows] = np.random.default_rng(0).permutation(units.max() + 1)[units] % pool_count
+    pools[rows] = pool_of_unit[unit_of_row]
 
     sums = np.zeros((pool_count, count), np.float64 if task.adapter.dtype == torch.float64 else np.float32)
     work = partial(estimate_batch, of, steps, torch.from_numpy(pools))

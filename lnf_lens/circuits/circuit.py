@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lnf_lens import limits
-from lnf_lens.circuits.exchange import frame_of_graph, graph_json
+from lnf_lens.circuits.exchange import frame_of_graph, graph_json, shape_of
 from lnf_lens.circuits.faithfulness import Faithfulness, evaluate, next_token_logits
+from lnf_lens.circuits.fit import check_places
 from lnf_lens.circuits.graph import Graph, Paths
-from lnf_lens.circuits.places import positions_in
+from lnf_lens.circuits.places import in_reading_order, listed_positions, positions_in
 from lnf_lens.circuits.ranking import best_paths
 from lnf_lens.circuits.task import Rows, Task, Worker, left_out_sentence
 from lnf_lens.engine.metrics import NAMED, Metric, MetricLike, choose_metric
@@ -68,19 +69,27 @@ class Circuit(Shown):
     # The named positions, for a circuit by position.
     positions: tuple[str, ...] | None = None
     search: Search | None = None
+    # True where the positions are only those that the frame mentions, as after a trip through a CSV file.
+    _positions_guessed: bool = False
+    # The model's sizes, for a circuit that was read from a JSON graph.
+    _json_shape: dict[str, Any] | None = None
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, positions: Sequence[str] | None = None) -> "Circuit":
         """From a row for each path, with `sender`, `receiver` and perhaps `position`. Other columns are kept.
 
-        A gap such as "source..last" lies between two neighbours among `positions`. Those default to the ones of the
-        circuit that the frame came from, or else to the ones that it mentions.
+        A gap such as "source..last" lies between two neighbours among `positions`, which the picture shows in this
+        order. They default to those of the result that the frame came from. A CSV file loses these, and leaves the ones
+        that the frame mentions; running the circuit is then refused if another position could change its meaning.
 
         >>> ll.Circuit.from_frame(ll.attribute(lm, prompts).to_frame().head(200))
         """
         if not isinstance(frame, pd.DataFrame):
             raise LensError(f"expected a pandas DataFrame, not a {type(frame).__name__}")
-        known_positions, frame = frame.attrs.get("positions"), frame.rename(columns=tidy_name).reset_index(drop=True)
+        known = frame.attrs.get("positions") if positions is None else listed_positions("positions", positions)
+        frame = frame.rename(columns=tidy_name).reset_index(drop=True)
+        if frame.columns.has_duplicates:
+            raise LensError(f"the frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}")
         for column in _NAMES:
             frame[column] = _tidy_parts(frame, column)
         if "position" not in frame:
@@ -88,10 +97,11 @@ class Circuit(Shown):
         if frame["position"].isna().any():
             raise LensError("a circuit by position needs a position in every row")
         frame["position"] = frame["position"].astype(str)
-        named = tuple(positions or known_positions or positions_in(frame["position"]))
-        if unknown := set(positions_in(frame["position"])) - {*named, "last"}:
+        mentioned = positions_in(frame["position"])
+        named = tuple(known or mentioned)
+        if unknown := set(mentioned) - {*named, "last"}:
             raise LensError(f"the position {unknown.pop()!r} is not among this circuit's: {', '.join(named)}")
-        return cls(frame.drop_duplicates([*_NAMES, "position"], ignore_index=True), named)
+        return cls(frame.drop_duplicates([*_NAMES, "position"], ignore_index=True), named, _positions_guessed=not known)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each path, the most needed first.
@@ -100,7 +110,7 @@ class Circuit(Shown):
         the whole model, on the held-out prompts.
         """
         frame = self._frame.copy()
-        frame.attrs = {} if self.positions is None else {"positions": list(self.positions)}
+        frame.attrs = {"positions": list(self.positions)} if self.positions and not self._positions_guessed else {}
         return frame
 
     def __len__(self) -> int:
@@ -140,19 +150,33 @@ class Circuit(Shown):
         return Circuit(found.graph.frame(kept).assign(estimate=found.estimates[kept]), self.positions, found)
 
     def _on(self, task: Task, metric: Metric) -> tuple[Worker, Paths]:
-        places = None if self.positions is None else self._frame["position"].unique().tolist()
+        places = None
+        if self.positions is not None:
+            places = self._frame["position"].unique().tolist()
+            check_places(task, places, self.positions, self._positions_guessed)
         graph = Graph.of(task.adapter, places)
-        found = self.search.graph if self.search else graph
-        if (found.n_layers, found.n_heads) != (graph.n_layers, graph.n_heads):
-            raise LensError(f"this circuit is of a model with {found.n_layers} layers of {found.n_heads} heads")
-        for name in self.positions or ():
-            task.prompts.counts(name)
+        self._check_shape(graph)
         return task.worker(metric, graph, self.positions), graph.numbers(self._frame)
+
+    @property
+    def _shape(self) -> dict[str, Any] | None:
+        """The sizes of the circuit's model. A frame doesn't tell them."""
+        return shape_of(self.search.graph) if self.search else self._json_shape
+
+    def _check_shape(self, graph: Graph) -> None:
+        own = self._shape
+        if own and (own["n_layers"], own["n_heads"]) != (graph.n_layers, graph.n_heads):
+            raise LensError(
+                f"this circuit is of a model with {own['n_layers']} layers of {own['n_heads']} heads, and this one has "
+                f"{graph.n_layers} of {graph.n_heads}; to use the paths anyway, pass its frame to Circuit.from_frame"
+            )
 
     def evaluate(
         self, model: Model, prompts: Prompts, metric: MetricLike | None = None, without: bool = False
     ) -> Faithfulness:
         """How much of the model's behaviour on these prompts the circuit keeps or, with `without`, all the rest keeps.
+
+        `metric` defaults by the prompts, whichever one the circuit was found with.
 
         >>> circuit.evaluate(lm, other_prompts).to_frame()
         """
@@ -197,11 +221,17 @@ class Circuit(Shown):
                 name for name in ("exact", "estimate") if name in self._frame and self._frame[name].notna().all()
             ]
             effect = complete[0] if complete else None
-        elif effect not in self._frame:
-            raise LensError(f"this circuit has no column {effect!r}")
+        elif effect not in self._frame.select_dtypes("number"):
+            raise LensError(f"this circuit has no column of numbers named {effect!r}")
         label = f"{effect} drop in {self.search.metric}" if self.search else str(effect or "")
-        places = self.search.graph.places if self.search else None
-        return circuit_figure(self._frame, effect, label, places or ())
+        return circuit_figure(self._frame, effect, label, self._places_in_order())
+
+    def _places_in_order(self) -> Sequence[str]:
+        if self.positions is None:
+            return ()
+        if self.search and self.search.graph.places:
+            return self.search.graph.places
+        return in_reading_order(self._frame["position"], self.positions)
 
     def plot_curve(self, measure: str = "kl_explained") -> figures.Figure:
         """`curve` as lines, for "kl_explained" or "recovered".
@@ -222,11 +252,14 @@ class Circuit(Shown):
             return [f"A circuit of {len(self):,} paths."]
         rows = found.curve[found.curve["paths"] == len(self)].set_index("ranking")
         ours = rows.loc["learned"]
-        kl, recovered = (
-            with_interval(ours[name], ours[f"{name}_low"], ours[f"{name}_high"], ".0%")
-            for name in ("kl_explained", "recovered")
-        )
         whole = np.array_equal(found.held_out, found.found_on)
+
+        def share(name: str) -> str:
+            # A mean over all the inputs is exact.
+            low, high = (np.nan, np.nan) if whole else (ours[f"{name}_low"], ours[f"{name}_high"])
+            return with_interval(ours[name], low, high, ".0%")
+
+        kl, recovered = share("kl_explained"), share("recovered")
         tested_on = f"all {len(found.held_out):,} inputs" if whole else f"{len(found.held_out):,} held-out prompts"
         sentences = [
             f"On {tested_on}, these {len(self):,} of {found.graph.path_count:,} paths explain {kl} of the KL between "
@@ -234,7 +267,9 @@ class Circuit(Shown):
             f"As many of the largest estimates explain {rows['kl_explained']['estimates']:.0%} of the KL, and as many "
             f"random connected paths {rows['kl_explained']['random']:.0%}.",
         ]
-        if not whole and np.isnan(ours["recovered_low"]):
+        if not whole and np.isnan(ours["kl_explained_low"]):
+            sentences.append("Those prompts are too few, or too unlike, for an interval, so the shares mean little.")
+        elif not whole and np.isnan(ours["recovered_low"]):
             sentences.append(f"The gap in {found.metric} can't be told from zero there, so its share means little.")
         if len(found.left_out):
             total = len({*found.found_on, *found.held_out, *found.left_out})
@@ -253,11 +288,13 @@ class Circuit(Shown):
 
     def graph_json(self, model: Model | None = None) -> dict[str, Any]:
         """What `to_json` writes."""
-        if model is None and self.search is None:
+        if model is not None:
+            graph = Graph.of(adapt(model))
+            self._check_shape(graph)
+            return graph_json(self._frame, shape_of(graph))
+        if self._shape is None:
             raise LensError("the graph lists all of the model's paths, so give the model too: to_json(path, lm)")
-        graph = self._found.graph if model is None else Graph.of(adapt(model))
-        shape = {name: getattr(graph, name) for name in ("n_layers", "n_heads", "d_model")}
-        return graph_json(self._frame, shape | {"parallel_attn_mlp": graph.parallel})
+        return graph_json(self._frame, self._shape)
 
     @classmethod
     def from_json(cls, path: str | Path, paths: int | None = None) -> "Circuit":
@@ -268,7 +305,7 @@ class Circuit(Shown):
         try:
             if expanded(path).stat().st_size > limits.FILE_BYTES:
                 raise LensError(f"it is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
-            frame, _ = frame_of_graph(json.loads(expanded(path).read_bytes()))
+            frame, shape = frame_of_graph(json.loads(expanded(path).read_bytes()))
         except (OSError, ValueError, RecursionError) as error:
             raise LensError(f"cannot read {path}: {error}") from error
         if ("rank" in frame) != (paths is not None):
@@ -276,11 +313,16 @@ class Circuit(Shown):
             raise LensError(f"{path} holds {advice}")
         if paths is not None:
             check_range("paths", paths, 1, len(frame))
-        return cls.from_frame(frame.iloc[:paths])
+        return replace(cls.from_frame(frame.iloc[:paths]), _json_shape=shape)
 
     def encode(self) -> bytes:
         """The bytes that `save` writes."""
-        details: dict[str, Any] = {"paths": self._frame.to_dict("list"), "positions": self.positions}
+        details: dict[str, Any] = {
+            "paths": self._frame.to_dict("list"),
+            "positions": self.positions,
+            "positions_guessed": self._positions_guessed,
+            "json_shape": self._json_shape,
+        }
         if self.search is None:
             return encode_arrays("circuit", {}, details)
         found = self.search
@@ -298,12 +340,14 @@ class Circuit(Shown):
     def load(cls, path: str | Path) -> "Circuit":
         """Open a file that `save` wrote. `ll.load(path)` does the same."""
         arrays, details = load_arrays(path, "circuit")
-        positions, search = None if details["positions"] is None else tuple(details["positions"]), None
+        positions = None if details["positions"] is None else tuple(details["positions"])
+        search = None
         if saved := details.get("search"):
             places = saved["graph"]["places"]
             graph = Graph(**saved["graph"] | {"places": None if places is None else tuple(places)})
             search = Search(graph, saved["metric"], curve=pd.DataFrame(saved["curve"]), **arrays)
-        return cls(pd.DataFrame(details["paths"]), positions, search)
+        frame = pd.DataFrame(details["paths"])
+        return cls(frame, positions, search, details.get("positions_guessed", False), details.get("json_shape"))
 
 
 def _tidy_parts(frame: pd.DataFrame, column: str) -> pd.Series:

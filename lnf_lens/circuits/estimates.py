@@ -32,14 +32,16 @@ def estimate_batch(
     own_pools, pool_of_example = pools[suffix.examples].unique(return_inverse=True)
     pool_of_row = pool_of_example.repeat_interleave(suffix.tokens.shape[1])
     # A row of padding has no gradient, so any place serves.
-    bins = (pool_of_row * places + worker.places(suffix).clamp(max=places - 1)).to(worker.adapter.device)
+    place_of_row = worker.places(suffix).clamp(max=places - 1)
+    bins = (pool_of_row * places + place_of_row).to(worker.adapter.device)
 
     def binned(by_row: Float[Tensor, "row part"]) -> Float[Tensor, "bin part"]:
         return by_row.new_zeros(len(own_pools) * places, by_row.shape[1]).index_add_(0, bins.to(by_row.device), by_row)
 
-    estimator = _Estimator(worker, suffix, of)
-    total = sum(torch.cat([binned(block).cpu() for block in blocks], dim=1) for blocks in estimator.chunks(steps))
-    sums = worker.metric.sign * torch.as_tensor(total).unflatten(0, (-1, places)) / steps
+    total = torch.zeros(())
+    for blocks in _Estimator(worker, suffix, of).chunks(steps):
+        total = total + torch.cat([binned(block).cpu() for block in blocks], dim=1)
+    sums = worker.metric.sign * total.unflatten(0, (-1, places)) / steps
     return {"pools": own_pools, "sums": sums}
 
 
@@ -61,7 +63,8 @@ class _Estimator:
             values, gradients = self._differentiated(embeddings, None if steps == 1 else CleanLogits(logits))
             if changes is None:
                 first_run = {key: value[0] for key, value in values.items()}
-                changes = self._changes(*((first_run, end) if steps == 1 else (end, first_run)))
+                clean_run, other_run = (first_run, end) if steps == 1 else (end, first_run)
+                changes = self._changes(clean_run, other_run)
             yield self._by_stage(changes, values, gradients) if self._of == "paths" else _by_layer(changes, gradients)
 
     def _differentiated(self, embeddings: Tensor, clean: CleanLogits | None) -> tuple[Trace, Trace]:

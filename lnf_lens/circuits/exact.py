@@ -37,16 +37,21 @@ def _drops(of: str, sets: list[Paths], worker: Worker, batch: Batch) -> dict[str
     # A large set has a large matrix at every stage, so it runs alone.
     small = max(map(len, sets)) == 1
     at_once = worker.runs_at_once(runs.suffix) if small else 1
-    order, logits = first_layers.argsort(kind="stable"), [runs.ends.part(slice(None), slice(1))]
-    for same_layer in np.split(order, np.flatnonzero(np.diff(first_layers[order])) + 1):
+    # Sets that start in one layer run together, from there up. The unedited run comes first.
+    by_layer = [np.flatnonzero(first_layers == layer) for layer in np.unique(first_layers)]
+    logits = [runs.ends.part(slice(None), slice(1))]
+    for same_layer in by_layer:
         for start in range(0, len(same_layer), at_once):
             chunk = [sets[number] for number in same_layer[start : start + at_once]]
             logits.append(runs.without_paths(chunk) if of == "paths" else _patched(runs, worker, of, chunk))
     scores = runs.suffix.score(worker.metric, Logits.joined(logits), runs.clean_logits)
-    return {"drops": worker.metric.sign * (scores[:, :1] - scores[:, 1:])[:, order.argsort()]}
+    drops = worker.metric.sign * (scores[:, :1] - scores[:, 1:])
+    column_of_set = np.concatenate(by_layer).argsort()
+    return {"drops": drops[:, column_of_set]}
 
 
 def _layers(worker: Worker, of: str, parts: Paths) -> Paths:
+    """The layer of each path's receiver, or of each head or neuron."""
     if of == "paths":
         return np.array([stage.layer for stage in worker.graph.stages])[worker.graph.ends(parts).stage]
     return parts // unit_count(worker.adapter, of) % worker.graph.n_layers

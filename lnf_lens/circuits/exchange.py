@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from lnf_lens.circuits.graph import Graph
 from lnf_lens.errors import LensError, check_range
 
 _SIZES = ("n_layers", "n_heads", "d_model")
@@ -19,15 +20,29 @@ _MOST_PATHS = 20_000_000
 _Names = tuple[str, str]  # ours, then theirs
 
 
+def shape_of(graph: Graph) -> dict[str, Any]:
+    """The model's shape, as a JSON graph's `cfg` has it."""
+    return {size: getattr(graph, size) for size in _SIZES} | {"parallel_attn_mlp": graph.parallel}
+
+
+def fits_in_json(graph: Graph) -> bool:
+    """A JSON graph has no positions, and lists every path of the model."""
+    return graph.places is None and _about_how_many_paths(shape_of(graph)) <= _MOST_PATHS
+
+
+def _about_how_many_paths(shape: Mapping[str, Any]) -> int:
+    senders = shape["n_layers"] * (shape["n_heads"] + 1)
+    receivers = shape["n_layers"] * (3 * shape["n_heads"] + 1)
+    return senders * receivers // 2
+
+
 def _checked_shape(config: Mapping[str, Any]) -> dict[str, Any]:
     for size in _SIZES:
         check_range(f"the graph's {size}", config.get(size), 1, 1_000_000)
     if config.get("parallel_attn_mlp") not in (True, False):
         raise LensError("the graph's parallel_attn_mlp must be true or false")
     shape = {size: int(config[size]) for size in _SIZES}
-    senders = shape["n_layers"] * (shape["n_heads"] + 1)
-    receivers = shape["n_layers"] * (3 * shape["n_heads"] + 1)
-    if senders * receivers // 2 > _MOST_PATHS:
+    if _about_how_many_paths(shape) > _MOST_PATHS:
         raise LensError(f"an EAP-IG graph lists every path, and this model has more than the limit of {_MOST_PATHS:,}")
     return shape | {"parallel_attn_mlp": bool(config["parallel_attn_mlp"])}
 

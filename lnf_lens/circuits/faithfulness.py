@@ -37,12 +37,16 @@ class Faithfulness(Shown):
     metric: str
     values: Arrays
     sample: Sample
+    # True where the run was of the model less the circuit's paths.
+    without: bool = False
 
     def _share(self, above: np.ndarray, below: np.ndarray, least: float) -> tuple[float, float, float]:
         """A ratio of means. It has no interval where the mean below can't be told from zero."""
         _, low, high = np.concatenate(self.sample.ratio(above[:, None], below[:, None]))
         whole = below.mean(dtype=float)
-        return (above.mean(dtype=float) / whole, float(low), float(high)) if abs(whole) > least else (np.nan,) * 3
+        if abs(whole) <= least:
+            return np.nan, np.nan, np.nan
+        return float(above.mean(dtype=float) / whole), float(low), float(high)
 
     def _recovered(self) -> tuple[float, float, float]:
         clean, none, circuit = (self.values[name] for name in ("clean", "counterfactual", "circuit"))
@@ -74,7 +78,8 @@ class Faithfulness(Shown):
         return pd.DataFrame([row | means])
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
-        return f"Faithfulness on {len(self.values['kl']):,} prompts, by KL and by {self.metric}", self.to_frame()
+        subject = "Faithfulness of the model without the circuit," if self.without else "Faithfulness"
+        return f"{subject} on {len(self.values['kl']):,} prompts, by KL and by {self.metric}", self.to_frame()
 
 
 def evaluate(
@@ -85,7 +90,7 @@ def evaluate(
     metric, kl, sample = arrays["metric"], arrays["kl"], Sample(task.units[rows], task.prompts.population)
     ends = {"clean": metric[:, 0], "counterfactual": metric[:, 1], "kl_counterfactual": kl[:, 1]}
     return [
-        Faithfulness(len(paths), worker.metric.name, ends | {"circuit": metric[:, k], "kl": kl[:, k]}, sample)
+        Faithfulness(len(paths), worker.metric.name, ends | {"circuit": metric[:, k], "kl": kl[:, k]}, sample, without)
         for k, paths in enumerate(circuits, 2)
     ]
 

@@ -149,6 +149,7 @@ class Graph:
         """Which of `paths` could act, beside the `kept` ones: the embedding reaches it, and it reaches the logits."""
         ends = self.ends(kept)
         in_stage = [Ends(*(part[ends.stage == number] for part in ends)) for number in range(len(self.stages))]
+        # Upward: which senders the embedding's change reaches.
         changed = np.zeros((self.place_count, len(self.senders)), bool)
         changed[:, 0] = True
         for stage, own in zip(self.stages, in_stage, strict=True):
@@ -157,6 +158,7 @@ class Graph:
             fed[own.place[is_live], own.receiver[is_live]] = True
             changed[:, stage.writes] = self._changed_by(stage, fed)
 
+        # Downward: which senders the logits hear, and so which receivers matter.
         heard = np.zeros_like(changed)
         listens = np.zeros((len(self.stages), self.place_count, len(HEAD_INPUTS) * self.n_heads), bool)
         for number in reversed(range(len(self.stages))):

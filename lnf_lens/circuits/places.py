@@ -17,28 +17,56 @@ START, ANSWER = "start", "answer"
 
 
 def chosen_positions(prompts: Prompts, by_position: bool | Sequence[str]) -> tuple[str, ...] | None:
-    """Positions that don't overlap, and that cover the last token. Of the prompts' own, the narrowest are taken."""
+    """Positions that don't overlap, and that cover the last token. Of the prompts' own, the narrowest are taken.
+
+    They come in the order in which the prompts tend to have them.
+    """
     if by_position is False:
         return None
     if by_position is True:
         wanted = sorted(prompts.span_names, key=lambda name: int(prompts.counts(name).sum()))
     else:
-        wanted = [by_position] if isinstance(by_position, str) else list(by_position)
+        wanted = listed_positions("by_position", by_position)
     chosen: list[str] = []
     for name in wanted:
-        if not isinstance(name, str) or GAP in name or name in (START, ANSWER):
+        if not can_name_a_place(name):
             raise LensError(f"{name!r} can't name a position in a circuit; give it another name in the prompt table")
-        if not _overlaps(prompts, chosen, name):
+        if not overlaps(prompts, chosen, name):
             chosen.append(name)
         elif by_position is not True:
             raise LensError(f"the position {name!r} overlaps {' or '.join(chosen)}, and a token has only one place")
+    chosen.sort(key=lambda name: int(prompts.index_of(name).sum()))
     ends_named = prompts.counts(Outside(tuple(chosen))) == prompts.counts(Outside((*chosen, "last")))
     return tuple(chosen if ends_named.all() else [*chosen, "last"])
 
 
-def _overlaps(prompts: Prompts, names: Sequence[str], other: str) -> bool:
-    freed = prompts.counts(Outside(tuple(names))) - prompts.counts(Outside((*names, other)))
-    return bool((freed != prompts.counts(other)).any())
+def listed_positions(argument: str, names: object) -> list[str]:
+    if isinstance(names, str):
+        return [names]
+    if not isinstance(names, Iterable):
+        raise LensError(f"{argument} names positions, as in ['source', 'last'], so it can't be {names!r}")
+    return list(names)
+
+
+def can_name_a_place(name: object) -> bool:
+    return isinstance(name, str) and GAP not in name and name not in (START, ANSWER)
+
+
+def overlaps(prompts: Prompts, names: Sequence[str], other: str) -> bool:
+    """Whether, in any prompt, a token at `other` is also at one of `names`."""
+    only_at_other = prompts.counts(Outside(tuple(names))) - prompts.counts(Outside((*names, other)))
+    return bool((only_at_other != prompts.counts(other)).any())
+
+
+def without_last(positions: Iterable[str]) -> list[str]:
+    """The positions that take their tokens first. The last token is at "last" only where none of these has it."""
+    return [name for name in positions if name != "last"]
+
+
+def in_reading_order(places: Iterable[str], positions: Sequence[str]) -> list[str]:
+    """Each of the `positions` in turn, followed by the gaps that begin there."""
+    order = [START, *without_last(positions), "last", ANSWER]
+    return sorted(set(places), key=lambda place: [order.index(name) for name in _ends_of(place)])
 
 
 def positions_in(places: Iterable[str]) -> tuple[str, ...]:
@@ -61,17 +89,23 @@ def place_names(
     prompts: Prompts, positions: Sequence[str], tokens: Int[Tensor, "example token"]
 ) -> Shaped[np.ndarray, "example token"]:
     """The place of each token, such as "source", or "source..last" for one between those two."""
-    names = [*positions, *([] if "last" in positions else ["last"])]
-    owner = torch.full((len(prompts), prompts.width), -1)
-    for number in reversed(range(len(names))):
-        owner[prompts.marks(names[number])] = number
-    index = torch.arange(prompts.width).expand_as(owner)
-    previous_named = index.where(owner >= 0, -1).cummax(1).values
-    next_named = index.where(owner >= 0, prompts.width - 1).flip(1).cummin(1).values.flip(1)
-    before = owner.gather(1, previous_named.clamp(min=0)).where(previous_named >= 0, -1)
+    shape = (len(prompts), prompts.width)
+    own_name = np.full(shape, START, object)
+    is_named = torch.zeros(shape, dtype=torch.bool)
+    for name in ["last", *without_last(positions)]:
+        own_name[prompts.marks(name).numpy()] = name
+        is_named |= prompts.marks(name)
 
-    spelt = np.array([*names, START], object)
-    gaps = spelt[before.numpy()] + GAP + spelt[owner.gather(1, next_named).numpy()]
-    by_token = np.where(owner.numpy() >= 0, spelt[owner.numpy()], gaps)
-    at_tokens = np.take_along_axis(by_token, tokens.clamp(max=prompts.width - 1).numpy(), axis=1)
-    return np.where((tokens < prompts.lengths[:, None]).numpy(), at_tokens, ANSWER)
+    # With no named token before it, a token looks to the first of the prompt, which still holds START.
+    column, last_column = torch.arange(prompts.width).expand(shape), prompts.width - 1
+    previous_named = column.where(is_named, 0).cummax(1).values
+    next_named = column.where(is_named, last_column).flip(1).cummin(1).values.flip(1)
+    gap_name = _at(own_name, previous_named) + GAP + _at(own_name, next_named)
+    place = np.where(is_named.numpy(), own_name, gap_name)
+
+    is_in_prompt = tokens < prompts.lengths[:, None]
+    return np.where(is_in_prompt.numpy(), _at(place, tokens.clamp(max=last_column)), ANSWER)
+
+
+def _at(names: Shaped[np.ndarray, "example pos"], columns: Int[Tensor, "example token"]) -> np.ndarray:
+    return np.take_along_axis(names, columns.numpy(), axis=1)

@@ -65,11 +65,15 @@ class PairedRuns:
     def without_paths(self, sets: list[Paths]) -> Logits:
         """A run for each set, from the first layer that any of them enters."""
         paths, members = np.unique(np.concatenate(sets), return_inverse=True)
+        run_of_member = np.repeat(np.arange(len(sets)), list(map(len, sets)))
+        # A weight of −1 takes the sender's change back out of the receiver's stream.
         weights = torch.zeros(len(sets), len(paths))
-        weights[np.repeat(np.arange(len(sets)), list(map(len, sets))), members] = -1
+        weights[run_of_member, members] = -1
         wirings = {(wiring.stage.kind, wiring.stage.layer): wiring for wiring in wire(self._graph, paths)}
-        first_layer = min([self._graph.n_layers, *(layer for (_, layer), each in wirings.items() if len(each.paths))])
+        entered_layers = [layer for (_, layer), wiring in wirings.items() if len(wiring.paths)]
+        first_layer = min(entered_layers, default=self._graph.n_layers)
 
+        # Below that layer nothing is edited, so the senders write what they do on the prompts.
         changes = [self._change("embed", 0, self._clean["heads", 0])] if uses_the_embedding(self._graph, paths) else []
         for (kind, layer), wiring in wirings.items():
             if layer < first_layer and wiring.writers:
@@ -78,14 +82,14 @@ class PairedRuns:
         own_streams: dict[str, Streams] = {}
 
         def visit(kind: str, layer: int, activation: Tensor) -> Tensor:
+            """A stream is patched where it is read. A write is noted, for the receivers above it."""
             if kind in HEAD_INPUTS:
                 wiring = wirings["heads", layer]
                 return self._projected(wiring, kind, own_streams[kind], activation) if len(wiring.paths) else activation
             if kind in _WRITER:
                 if writers := wirings[_WRITER[kind], layer].writers:
-                    changes.append(
-                        self._change(_WRITER[kind], layer, activation, writers).to(self.suffix.adapter.device)
-                    )
+                    change = self._change(_WRITER[kind], layer, activation, writers)
+                    changes.append(change.to(self.suffix.adapter.device))
                 return activation
             wiring = wirings[kind, layer]
             if not len(wiring.paths):

@@ -1,6 +1,7 @@
 """From prompts to a small circuit, checked on prompts that played no part in finding it."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -36,6 +37,10 @@ _MOST_EXACT = 512
 _LEAST_KL = 1e-6
 
 
+class FewerPaths(Warning):
+    """The circuit has under half of the paths that were asked for."""
+
+
 def find_circuit(
     model: Model,
     prompts: Prompts,
@@ -63,8 +68,16 @@ def find_circuit(
     size = _checked_size(paths, explain, held_out, learning_steps, seed)
     task = Task(model, prompts, job)
     worker = circuit_worker(task, metric, steps, by_position)
-    settings = {"paths": size, "explain": explain, "held_out": held_out, "steps": steps, "seed": seed}
-    settings |= {"learning_steps": learning_steps, "metric": worker.metric.name, "positions": worker.positions}  # type: ignore[dict-item]
+    settings = {
+        "paths": size,
+        "explain": explain,
+        "held_out": held_out,
+        "steps": steps,
+        "seed": seed,
+        "learning_steps": learning_steps,
+        "metric": worker.metric.name,
+        "positions": worker.positions,
+    }
     with task.engine.running("circuit", worker.metric, **settings) as whole_run:
         finding, testing = _split(task, held_out, seed)
         scores = attribution_of(task, worker, finding, steps)
@@ -76,6 +89,12 @@ def find_circuit(
         kept = best_paths(worker.graph, ranking, size)
         if not len(kept):
             raise LensError(f"no route from the embedding to the logits fits in {size} paths; ask for more")
+        if paths is not None and len(kept) < min(size, worker.graph.path_count) / 2:
+            warnings.warn(
+                f"only {len(kept)} of {size} paths were kept, as the next route has too many; ask for more",
+                FewerPaths,
+                stacklevel=2,
+            )
 
         search = Search(
             graph=worker.graph,
@@ -115,7 +134,8 @@ def _split(task: Task, held_out: float, seed: int) -> tuple[Rows, Rows]:
     count = int(units.max()) + 1
     if count < 2:
         raise LensError("a circuit is tested on prompts that it was not found on, so it needs two groups or more")
-    tested = np.random.default_rng(seed).permutation(count)[: int(np.clip(round(held_out * count), 1, count - 1))]
+    tested_count = int(np.clip(round(held_out * count), 1, count - 1))
+    tested = np.random.default_rng(seed).permutation(count)[:tested_count]
     is_tested = np.isin(units, tested)
     return task.usable[~is_tested], task.usable[is_tested]
 
@@ -127,14 +147,15 @@ def _learning_rows(task: Task, rows: Rows, seed: int) -> Rows:
 
 
 def _check_there_is_a_gap(task: Task, worker: Worker, rows: Rows) -> None:
-    (empty,) = evaluate(task, worker, [np.empty(0, int)], rows[:: math.ceil(len(rows) / PROMPTS_A_STEP)])
-    if empty.values["kl_counterfactual"].max() > _LEAST_KL:
-        return
-    (empty,) = evaluate(task, worker, [np.empty(0, int)], rows)
-    if empty.values["kl_counterfactual"].max() <= _LEAST_KL:
-        raise LensError(
-            "the model predicts the same after the prompts and their counterfactuals, so there is nothing to explain"
-        )
+    # A few prompts nearly always show it, which spares running them all.
+    a_few = rows[:: math.ceil(len(rows) / PROMPTS_A_STEP)]
+    for tried in (a_few, rows):
+        (empty,) = evaluate(task, worker, [np.empty(0, int)], tried)
+        if empty.values["kl_counterfactual"].max() > _LEAST_KL:
+            return
+    raise LensError(
+        "the model predicts the same after the prompts and their counterfactuals, so there is nothing to explain"
+    )
 
 
 def _learned_ranking(
@@ -149,6 +170,8 @@ def _learned_ranking(
     smallest = max(1, min(_LEARNED_SIZES[0], size // 2, largest // 8))
     lesson = Lesson(candidates, task.batches(rows, runs=2, most=PROMPTS_A_STEP), (smallest, largest), steps, seed)
     ((_, learned),) = task.results("learning", worker, partial(learn), [lesson])
+    if not np.isfinite(learned["logits"]).all():
+        raise LensError(f"the KL's gradient is not finite in {task.adapter.dtype}; try a wider dtype, or no learning")
     in_learned_order = candidates[np.argsort(-learned["logits"], kind="stable")]
     return np.concatenate([in_learned_order, by_estimate[~np.isin(by_estimate, candidates)]])
 
@@ -172,7 +195,7 @@ def _curve(
     task: Task, worker: Worker, ranking: Paths, by_estimate: Paths, size: int, rows: Rows, seed: int
 ) -> pd.DataFrame:
     graph = worker.graph
-    sizes = sorted({size, *(each for each in _curve_sizes(graph))})
+    sizes = sorted({size, *_curve_sizes(graph)})
     random = np.random.default_rng(seed)
     shuffles = [random.permutation(graph.path_count) for _ in range(_RANDOM_CIRCUITS)]
     circuits = [("learned", each, best_paths(graph, ranking, each)) for each in sizes]
@@ -188,7 +211,8 @@ def _curve(
 
 
 def _curve_sizes(graph: Graph) -> list[int]:
-    sizes = _CURVE_SIZES if graph.path_count > 2 * _CURVE_SIZES[-1] else (2**power for power in range(1, 10))
+    is_large = graph.path_count > 2 * _CURVE_SIZES[-1]
+    sizes = _CURVE_SIZES if is_large else (2, 4, 8, *_CURVE_SIZES)
     return [size for size in sizes if size < graph.path_count]
 
 

@@ -1,6 +1,7 @@
 """A model and its pairs of prompts, checked and cut into batches, as all of the circuit code uses them."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -38,6 +39,7 @@ from lnf_lens.prompts.prompts import Prompts
 
 Rows = Int[np.ndarray, " _row"]
 _ROWS_AT_ONCE = 2048
+_FLOAT_BYTES = 4
 _LEAST_BUDGET = 2**29
 # More rows make no matrix product faster, unless the model is tiny.
 _ENOUGH_NUMBERS = 2**20
@@ -121,13 +123,17 @@ class Task:
     def pairs_together(self, rows: Rows) -> Int[np.ndarray, " row"]:
         """Numbers from 0 for these rows' units, with the two halves of a minimal pair in one."""
         keys, other_keys = self.prompts.keys, self.prompts.paired().keys
-        pairs = pd.factorize(np.array([frozenset((keys[row], other_keys[row])) for row in rows], dtype=object))[0]
-        return joined_labels([pd.factorize(self.units[rows])[0], pairs])
+        unordered_pairs = np.array([frozenset((keys[row], other_keys[row])) for row in rows], dtype=object)
+        pair_numbers, _ = pd.factorize(unordered_pairs)
+        unit_numbers, _ = pd.factorize(self.units[rows])
+        return joined_labels([unit_numbers, pair_numbers])
 
     def kept_bytes(self, rows: Rows) -> Int[np.ndarray, " row"]:
         """What each prompt's two unedited runs take."""
         before, after = self._extents
-        return (3 * before[rows] + 14 * after[rows]) * self.adapter.n_layers * self.adapter.d_model * 4
+        # In each layer a token keeps about 3 vectors before the first difference, and 7 for each run after it.
+        vectors = (3 * before[rows] + 2 * 7 * after[rows]) * self.adapter.n_layers
+        return vectors * self.adapter.d_model * _FLOAT_BYTES
 
     def _pieces(self) -> Iterator[tuple[Rows, Prompts]]:
         """The usable prompts a few at a time, since padding all of them at once could fill the memory."""
@@ -160,6 +166,15 @@ class Task:
             for name in set(names[is_real]):
                 distances.setdefault(name, []).append(from_end[is_real & (names == name)].mean())
         return sorted(distances, key=lambda name: (name == ANSWER, np.mean(distances[name]), name))
+
+    def tokens_by_place(self, positions: Sequence[str]) -> Counter[str]:
+        """How many of the usable prompts' tokens each place has."""
+        counts: Counter[str] = Counter()
+        for _, prompts in self._pieces():
+            tokens = torch.arange(prompts.width).expand(len(prompts), -1)
+            is_in_prompt = tokens < prompts.lengths[:, None]
+            counts.update(place_names(prompts, positions, tokens)[is_in_prompt.numpy()])
+        return counts
 
     def worker(self, metric: Metric, graph: Graph, positions: tuple[str, ...] | None = None) -> Worker:
         prompts = replace(self.prompts, texts=None, columns=None)
@@ -194,20 +209,18 @@ class Task:
         return rows[: max(1, int((cost <= rows_at_once(self.adapter)).sum()))]
 
     def results(self, label: str, worker: Worker, work: partial, shards: Sequence[Any]) -> Iterator[tuple[int, Arrays]]:
-        """`work(worker, shard)` for each shard, with its number, as they finish."""
+        """`work(worker, shard)` for each shard, with its number, in order."""
         key = fingerprint(work.args, worker.metric, worker.graph, worker.positions, shards) if self.job.folder else None
         if key is not None:
             key = digest(key, self.prompts.fingerprint(), self.adapter.describe())
-        return self.job.each(label, partial(worker.do, work), shards, key)
+        return _in_order(self.job.each(label, partial(worker.do, work), shards, key))
 
     def per_example(self, label: str, worker: Worker, work: partial, rows: Rows, runs: int = 1) -> Arrays:
         """`work`'s [example, ...] results for each batch, in the order of `rows`, which rise."""
         batches = self.batches(rows, runs)
-        by_number = dict(self.results(label, worker, work, batches))
+        by_batch = [arrays for _, arrays in self.results(label, worker, work, batches)]
         order = np.concatenate([batch.rows for batch in batches]).argsort()
-        arrays = {
-            name: np.concatenate([by_number[k][name] for k in range(len(batches))])[order] for name in by_number[0]
-        }
+        arrays = {name: np.concatenate([each[name] for each in by_batch])[order] for name in by_batch[0]}
         if not all(np.isfinite(values).all() for values in arrays.values()):
             raise LensError(f"the model's {worker.metric.name} is not finite in {self.adapter.dtype}")
         return arrays
@@ -228,10 +241,8 @@ class Task:
         plain = self._plain_run()
         with self.adapter.inference():
             suffix = worker.suffix(Batch(plain.examples.numpy(), 0))
-            expected, found = (
-                _last_logprobs(plain.path.logits([[]])),
-                _last_logprobs(suffix.trace(suffix.embedding())[1]),
-            )
+            _, logits_by_parts = suffix.trace(suffix.embedding())
+            expected, found = _last_logprobs(plain.path.logits([[]])), _last_logprobs(logits_by_parts)
             self._checked_logprobs = expected
             gap = float((found - expected).abs().mean())
             if gap <= _TOLERANCE:
@@ -244,13 +255,25 @@ class Task:
             )
 
 
+def _in_order(results: Iterator[tuple[int, Arrays]]) -> Iterator[tuple[int, Arrays]]:
+    """Workers finish in any order, and a sum in another order rounds differently, which can change a ranking."""
+    early, wanted = {}, 0
+    for number, arrays in results:
+        early[number] = arrays
+        while wanted in early:
+            yield wanted, early.pop(wanted)
+            wanted += 1
+
+
 def _last_logprobs(logits: Any) -> Tensor:
     return logits.whole(logits.vectors[:, 0, 0]).log_softmax(-1)
 
 
 def rows_at_once(adapter: Adapter) -> int:
     """How many tokens can run together, with all that their gradients need."""
-    return max(1, min(_budget(adapter) // _token_bytes(adapter), _ENOUGH_NUMBERS // min(adapter.d_model, 512)))
+    fitting = _budget(adapter) // _token_bytes(adapter)
+    useful = _ENOUGH_NUMBERS // min(adapter.d_model, 512)
+    return max(1, min(fitting, useful))
 
 
 def _budget(adapter: Adapter) -> int:
@@ -259,7 +282,7 @@ def _budget(adapter: Adapter) -> int:
 
 def _token_bytes(adapter: Adapter) -> int:
     per_layer = (12 + adapter.n_heads) * adapter.d_model + 4 * adapter.d_mlp
-    return 4 * adapter.n_layers * per_layer
+    return _FLOAT_BYTES * adapter.n_layers * per_layer
 
 
 def left_out_sentence(left_out: Sequence[int] | np.ndarray, total: int) -> str:

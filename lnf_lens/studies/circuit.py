@@ -7,6 +7,7 @@ import numpy as np
 
 from lnf_lens.circuits.attribution import part_names
 from lnf_lens.circuits.circuit import CIRCUIT_FILE, Circuit
+from lnf_lens.circuits.exchange import fits_in_json
 from lnf_lens.circuits.search import find_circuit
 from lnf_lens.engine.engine import Engine
 from lnf_lens.engine.metrics import MetricLike, choose_metric
@@ -54,7 +55,7 @@ def circuit_study(
         }
         study = Study(f"A circuit in {name or model.cfg.model_name}", _sections(circuit, chosen.name), tables)
         engine.job.write(CIRCUIT_FILE, circuit.encode)
-        if circuit.positions is None:
+        if circuit.search and fits_in_json(circuit.search.graph):
             engine.job.write("circuit.json", lambda: json.dumps(circuit.graph_json()).encode())
         study.publish(engine.job)
     return study

@@ -83,6 +83,25 @@ def test_small_batches_and_a_few_steps_at_a_time_change_nothing(lm, monkeypatch)
     pd.testing.assert_frame_equal(pieces.to_frame(), whole.to_frame(), atol=1e-4)
 
 
+def test_the_order_in_which_shards_finish_changes_no_bit(lm, monkeypatch):
+    prompts = ll.Prompts.from_frame(lm, pairs.sentences()[::6].assign(group="one"))
+    monkeypatch.setattr("lnf_lens.circuits.task._ENOUGH_NUMBERS", 1)
+    forward, each = ll.attribute(lm, prompts, steps=1), ll.Job.each
+    monkeypatch.setattr(ll.Job, "each", lambda *arguments: reversed(list(each(*arguments))))
+    np.testing.assert_array_equal(ll.attribute(lm, prompts, steps=1).estimates, forward.estimates)
+
+
+def test_estimates_and_their_verification_share_a_folder(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr("lnf_lens.circuits.attribution._REST_SETS", 1)
+    prompts = ll.Prompts.from_frame(lm, pairs.ragged())
+    scores = ll.attribute(lm, prompts, steps=1, job=ll.Job(tmp_path))
+    first, second = scores.verify(top=2), scores.verify(top=3)
+    np.testing.assert_allclose(first["exact"], second["exact"][:2], atol=1e-5)
+    monkeypatch.setattr("lnf_lens.circuits.task.Worker.do", lambda *_: pytest.fail("a finished shard ran again"))
+    resumed = ll.attribute(lm, prompts, steps=1, job=ll.Job(tmp_path)).verify(top=3)
+    pd.testing.assert_frame_equal(resumed.to_frame(), second.to_frame())
+
+
 def test_intervals_are_students_over_the_prompts(lm, oracle_of):
     table, oracle = pairs.sentences()[::5], oracle_of("llama")
     values = by_example(oracle, table.to_dict("records"), steps=1)
@@ -136,7 +155,8 @@ def test_a_set_of_the_rest_is_patched_together(lm, oracle_of, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "by_position"), [("gpt2", True), ("olmo2", False)])
-def test_exact_drops_of_heads_and_neurons_are_the_sweeps(kind, by_position, tiny_model):
+def test_exact_drops_of_heads_and_neurons_are_the_sweeps(kind, by_position, tiny_model, monkeypatch):
+    monkeypatch.setattr("lnf_lens.circuits.attribution._REST_SETS", 1)
     model = tiny_model(kind)
     prompts = ll.Prompts.from_frame(model, pairs.sentences()[::5])
     for unit, sweep in (("head", ll.sweep_heads), ("neuron", ll.sweep_neurons)):

@@ -129,7 +129,8 @@ def test_a_head_is_changed_by_its_neighbour_only_through_a_norm_after_attention(
 
 
 @on_the_least_alike
-def test_exact_drops(case):
+def test_exact_drops(case, monkeypatch):
+    monkeypatch.setattr("lnf_lens.circuits.attribution._REST_SETS", 1)
     frame = ll.attribute(case.model, case.prompts).verify(top=40).to_frame()
     # The largest path into each kind of receiver.
     chosen = frame.groupby(frame["receiver"].str.replace(r"L\d+H\d+|\d", "", regex=True)).head(1)

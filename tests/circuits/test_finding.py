@@ -1,8 +1,10 @@
 """Finding a circuit, and using it."""
 
+import json
 import re
 from functools import partial
 
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import lnf_lens as ll
 from lnf_lens.benchmarks.usual_circuits import hooked_gpt2
+from lnf_lens.models import bridge
 from support import pairs
 from support.boolean import planted
 
@@ -80,7 +83,7 @@ def test_groups_copies_and_mirrored_pairs_stay_together(lm):
     repeated = pd.concat([few, few, mirrored, mirrored])[["prompt", "counterfactual", "answer", "foil"]]
     chosen = []
     for seed, table in enumerate([grouped, repeated]):
-        held_out = ll.find_circuit(lm, ll.Prompts.from_frame(lm, table), 8, learning_steps=0, seed=seed).held_out
+        held_out = ll.find_circuit(lm, ll.Prompts.from_frame(lm, table), 24, learning_steps=0, seed=seed).held_out
         assert sorted(np.bincount(np.array(held_out) % 8, minlength=8)) == [0] * 6 + [4] * 2
         chosen.append(held_out)
     assert chosen[0] != chosen[1]
@@ -110,7 +113,7 @@ def test_a_planted_circuit_is_found(tiny_folder, prompts, tiny_model):
 def test_a_boolean_cube_is_used_whole_and_a_constant_head_is_left_out():
     model, prompts = planted(([0, 0], 5, [0, 0], 1)), ll.Prompts.from_function(ll.BooleanFunction.parse("x1 ^ x2"))
     circuit = ll.find_circuit(model, prompts, explain=0.99, learning_steps=20)
-    assert circuit.held_out == [0, 1, 2, 3]
+    assert circuit.held_out == [0, 1, 2, 3] and "[" not in circuit.findings()[0]
     assert {sender for sender, receiver in paths_of(circuit) if receiver == "logits"} == {"L0H0", "L0H1"}
     assert circuit.evaluate(model, prompts).kl_explained >= 0.99
 
@@ -139,6 +142,87 @@ def test_a_circuit_found_by_position(lm, prompts, oracle_of, tmp_path):
         np.testing.assert_allclose(copy.logits(lm, prompts.take(circuit.held_out)), own["logits"], atol=1e-4)
 
 
+def at(*places, **options):
+    paths = pd.DataFrame({"sender": ["embed", "L0H0"], "receiver": ["L0H0.v", "logits"]})
+    return ll.Circuit.from_frame(paths.merge(pd.DataFrame({"position": places}), how="cross"), **options)
+
+
+def with_token(prompts, name, index):
+    return prompts.with_span(name, index, index + 1)
+
+
+def test_a_gap_that_no_prompt_has_and_positions_that_overlap_are_refused(lm, prompts):
+    prompts = with_token(prompts, "noun", prompts.index_of("source") - 1)
+    with pytest.raises(ll.LensError, match=r"none of these prompts has a token at 'source\.\.noun'"):
+        at("source..noun").evaluate(lm, prompts)
+    with pytest.raises(ll.LensError, match="overlaps"):
+        at("source", "verb").evaluate(lm, with_token(prompts, "verb", prompts.index_of("source")))
+
+
+def test_a_gap_keeps_its_meaning_or_is_refused_when_a_frame_loses_its_positions(lm, prompts, tmp_path):
+    """The noun comes after the source in every other prompt, where no token is then at "source..last"."""
+    noun = prompts.index_of("source") + torch.tensor([-1, 1]).repeat(16)
+    prompts = with_token(prompts, "noun", noun).take(range(4))
+    frame = ll.attribute(lm, prompts, steps=1, by_position=True).to_frame().query("position == 'source..last'")
+    logits = ll.Circuit.from_frame(frame).logits(lm, prompts, without=True)
+    is_unchanged = (logits - lm(prompts.tokens, attention_mask=prompts.mask)[:, -1]).abs().amax(1) < 1e-4
+    assert is_unchanged.tolist() == [False, True, False, True]
+
+    frame.to_csv(tmp_path / "circuit.csv", index=False)
+    reread = pd.read_csv(tmp_path / "circuit.csv")
+    guessed = ll.Circuit.from_frame(reread)
+    guessed.save(tmp_path / "circuit.safetensors")
+    for copy in (guessed, ll.Circuit.from_frame(guessed.to_frame()), ll.load(tmp_path / "circuit.safetensors")):
+        with pytest.raises(ll.LensError, match="whether 'noun' is one"):
+            copy.logits(lm, prompts)
+    told = ll.Circuit.from_frame(reread, positions=["noun", "source"])
+    torch.testing.assert_close(told.logits(lm, prompts, without=True), logits)
+
+
+def test_the_order_of_a_frames_rows_does_not_decide_whose_the_last_token_is(lm, prompts):
+    prompts = with_token(prompts, "cue", prompts.lengths - torch.tensor([1, 2]).repeat(16)).take(range(2))
+    frame = at("last", "cue").to_frame().query("position == 'cue' or receiver == 'logits'")
+    frame = pd.concat([frame, at("source").to_frame()]).query("position != 'cue' or receiver != 'logits'")
+    forward, backward = (ll.Circuit.from_frame(each).logits(lm, prompts) for each in (frame, frame[::-1]))
+    torch.testing.assert_close(forward, backward)
+
+
+def test_an_edited_circuit_is_drawn_in_the_prompts_order():
+    circuit = at("answer", "last", "source..last", "source", "start..source", positions="source")
+    assert circuit.plot().layout.xaxis.ticktext == ("start..source", "source", "source..last", "last", "answer")
+    with pytest.raises(ll.LensError, match="column of numbers"):
+        circuit.plot("sender")
+
+
+def test_a_json_graph_remembers_its_models_shape(circuit, lm, prompts, tmp_path):
+    graph = circuit.graph_json()
+    circuit.to_json(tmp_path / "ours.json")
+    assert ll.Circuit.from_json(tmp_path / "ours.json").graph_json() == graph
+
+    graph["cfg"]["n_heads"] = 16
+    (tmp_path / "theirs.json").write_text(json.dumps(graph))
+    ll.Circuit.from_json(tmp_path / "theirs.json").save(tmp_path / "theirs.safetensors")
+    with pytest.raises(ll.LensError, match="3 layers of 16 heads"):
+        ll.load(tmp_path / "theirs.safetensors").evaluate(lm, prompts)
+
+
+def test_what_a_result_says_of_itself(lm, prompts):
+    two = prompts.take([0, 31])
+    circuit = ll.find_circuit(lm, two, 24, learning_steps=0)
+    assert "too few" in circuit.findings()[-1]
+    assert "without the circuit" in repr(circuit.evaluate(lm, two, without=True))
+
+
+def test_a_search_that_goes_wrong_says_so(lm, prompts, monkeypatch):
+    find = partial(ll.find_circuit, lm, prompts.take([0, 31]), 24)
+    monkeypatch.setattr("lnf_lens.circuits.search.best_paths", lambda graph, ranking, size: ranking[:1])
+    with pytest.warns(Warning, match="only 1 of 24 paths"):
+        find(learning_steps=0)
+    monkeypatch.setattr("lnf_lens.circuits.learning._LEAST_KL", np.nan)
+    with pytest.raises(ll.LensError, match="not finite"):
+        find(learning_steps=1)
+
+
 def test_a_saved_circuit_is_the_same(circuit, tmp_path):
     circuit.save(tmp_path / "circuit.safetensors")
     loaded = ll.load(tmp_path / "circuit.safetensors")
@@ -155,6 +239,20 @@ def test_a_job_resumes_without_running_again(lm, prompts, tmp_path, monkeypatch)
     second = find(job=ll.Job(tmp_path))
     for each in (first, second, ll.load(tmp_path)):
         pd.testing.assert_frame_equal(each.to_frame(), unsaved.to_frame(), check_dtype=False)
+
+
+def test_dask_finds_the_same_circuit(lm, prompts, request):
+    """These workers are threads, which start at once. The work and the model travel to them as to any others."""
+    request.addfinalizer(bridge._on_worker.cache_clear)
+    find = partial(ll.find_circuit, lm, prompts.take(range(8)), 24, by_position=True, learning_steps=2)
+    loopback = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    options = {"processes": False, "n_workers": 2, **loopback}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        found = find(job=ll.Job(client=client))
+    expected = find()
+    assert bridge._on_worker.cache_info().misses == 1
+    pd.testing.assert_frame_equal(found.to_frame(), expected.to_frame(), atol=1e-5)
+    pd.testing.assert_frame_equal(found.curve, expected.curve, atol=1e-5)
 
 
 def test_comparing():
@@ -187,7 +285,7 @@ def test_in_a_parallel_block_a_head_has_no_path_into_the_mlp(tiny_model, prompts
         of_paths(("L1H0", "MLP1")).evaluate(tiny_model("gpt_neox"), prompts)
 
 
-@pytest.mark.parametrize("position", ["verb", "last..source", "source..start", "start"])
+@pytest.mark.parametrize("position", ["verb", "last..source", "source..start", "start", "source..source"])
 def test_a_place_that_the_prompts_lack_is_refused(position, lm, prompts):
     frame = pd.DataFrame({"sender": ["embed"], "receiver": ["L0H0.v"], "position": [position]})
     with pytest.raises(ll.LensError, match=re.escape(position)):
@@ -203,6 +301,7 @@ def test_a_place_that_the_prompts_lack_is_refused(position, lm, prompts):
         ({"explain": 90}, "between 0 and 1"),
         ({"held_out": 0}, "between 0 and 1"),
         ({"learning_steps": -1}, "learning_steps"),
+        ({"by_position": None}, "by_position"),
     ],
 )
 def test_bad_options_are_refused(options, message, lm, prompts):

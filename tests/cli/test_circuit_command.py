@@ -14,7 +14,13 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_users_table_gives_the_librarys_circuit_and_resumes(lm, tiny_folder, capsys):
+@pytest.fixture
+def short_curves(monkeypatch):
+    """On a tiny language model the curve is most of the cost. The Boolean tests have it whole."""
+    monkeypatch.setattr("lnf_lens.circuits.search._curve_sizes", lambda graph: [])
+
+
+def test_a_users_table_gives_the_librarys_circuit_and_resumes(lm, tiny_folder, short_curves, capsys):
     nouns = ["nurse", "pilot", "box", "map"]
     rows = [(f"The {a} was by the {b}", f"The {a} is by the {b}", "was", "is") for a in nouns for b in nouns]
     table = pd.DataFrame(rows, columns=["clean", "corrupt", "answer", "foil"])
@@ -37,7 +43,7 @@ def test_a_users_table_gives_the_librarys_circuit_and_resumes(lm, tiny_folder, c
     assert len(shards) > 3 and snapshot("out/shards") == shards
 
 
-def test_the_built_in_prompts_have_one_length(tiny_folder):
+def test_the_built_in_prompts_have_one_length(tiny_folder, short_curves):
     options = ["--examples", 6, "--style", "zero_shot", "--by-position", "--paths", 16, "--learning-steps", 2]
     assert run("circuit", "--model", tiny_folder("gpt2"), *options, "--out", "out") == 0
     circuit = ll.load("out")
@@ -51,6 +57,12 @@ def test_a_boolean_function():
     circuit = ll.load(folder)
     assert circuit.curve.query(f"ranking == 'learned' and paths == {len(circuit)}")["kl_explained"].item() >= 0.9
     assert len(circuit) < 13 and json.loads((folder / "circuit.json").read_text())["cfg"]["n_heads"] == 3
+
+
+def test_a_model_too_large_for_a_json_graph_still_gets_its_report(monkeypatch):
+    monkeypatch.setattr("lnf_lens.circuits.exchange._MOST_PATHS", 1)
+    assert run("circuit", "--function", "x1 & x2", "--heads", 1, "--learning-steps", 0, "--out", "out") == 0
+    assert Path("out/circuit.csv").exists() and not Path("out/circuit.json").exists()
 
 
 @pytest.mark.parametrize(
