@@ -37,11 +37,8 @@ class SelfCheck:
     prepared: dict[Baseline, Baseline]
 
     def disagreement(self, variants: Variants) -> float | None:
-        """The largest gap on a few of the variants, if rounding doesn't explain it."""
-        adapter, chosen = self.fast.adapter, _spread(variants)
-        # One head's edit leaves the rest of the run as it was, so its score shows all that a no-op's would.
-        if not any(len(variant) == 1 and "head" in variant[0].label() for variant in chosen):
-            chosen = [[], *chosen]
+        """The largest gap on a no-op and a few of the variants, if rounding doesn't explain it."""
+        adapter, chosen = self.fast.adapter, [[], *_spread(variants)]
         plain = self._scores(self.plain, chosen)
         gap = float((self._scores(self.fast, chosen) - plain).abs().max())
         if gap <= _ROUNDING[adapter.dtype.itemsize] * max(1, float(plain.abs().max())):

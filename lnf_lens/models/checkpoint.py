@@ -45,8 +45,9 @@ def read_checkpoint(
     files = _weights_files(name, commit, config)
     try:
         storage = storage or default_storage(files, dtype, device_map)
-        # Grouped products would widen all of a layer's experts at once.
-        experts = {} if storage == dtype else {"experts_implementation": "eager"}
+        # Grouped products would widen all of a layer's experts at once, and have no float64 kernel.
+        grouped = storage == dtype and dtype != torch.float64
+        experts = {} if grouped else {"experts_implementation": "eager"}
         with reading_matrices_as(storage, dtype):
             model, findings = AutoModelForCausalLM.from_pretrained(
                 name,

@@ -32,6 +32,12 @@ def test_every_mode(kind, tiny_model, tiny_folder):
     assert_matches(ll.sweep_layers(model, prompts, ["mlp", "attn", "resid"], "patch", layers=[1]), oracle)
 
 
+def test_experts_run_in_float64(tiny_model, tiny_folder):
+    models = [tiny_model("mixtral"), ll.load_model(tiny_folder("mixtral"), dtype="float64", device="cpu")]
+    single, double = (ll.sweep_heads(model, ll.Prompts.from_frame(model, FRAME), layers=[1]) for model in models)
+    np.testing.assert_allclose(double.drop, single.drop, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss", "olmo3", "gemma3"])
 def test_paths(kind, tiny_model, tiny_folder):
     model, oracle = tiny_model(kind), Oracle(tiny_folder(kind), FRAME)
@@ -110,7 +116,7 @@ def test_the_proof_runs_once_for_each_form_and_unseen_by_hooks(tiny_folder, monk
     assert adapt(model).window(0) is None and len(watched) == 2
 
 
-def test_the_self_checks_reference_is_one_pass_off_our_kernels(lm, monkeypatch):
+def test_the_self_checks_reference_is_a_no_op_and_an_edit_off_our_kernels(lm, monkeypatch):
     modes, logits = [], PlainRun.logits
 
     def counted(self, variants):
@@ -119,4 +125,4 @@ def test_the_self_checks_reference_is_one_pass_off_our_kernels(lm, monkeypatch):
 
     monkeypatch.setattr(PlainRun, "logits", counted)
     ll.sweep_heads(lm, ll.Prompts.from_frame(lm, FRAME))
-    assert modes == [[]]
+    assert modes == [[], []]

@@ -287,6 +287,8 @@ def _train(
         **asdict(recipe),
     }
     device_type = pick_device(device).type
+    if device_type == "mps":
+        raise LensError("training is in float64, which MPS lacks; pass device='cpu'")
     if device_type != "cpu":
         # Another device rounds otherwise, and training then ends at other weights.
         settings["device"] = device_type
