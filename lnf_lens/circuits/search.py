@@ -130,7 +130,7 @@ def _split(task: Task, held_out: float, seed: int) -> tuple[Rows, Rows]:
     """The rows to find the circuit on, and those to test it on."""
     if task.prompts.population:
         return task.usable, task.usable
-    units = task.pairs_together(task.usable)
+    units, _ = pd.factorize(task.units[task.usable])
     count = int(units.max()) + 1
     if count < 2:
         raise LensError("a circuit is tested on prompts that it was not found on, so it needs two groups or more")

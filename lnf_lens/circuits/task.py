@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -30,7 +29,7 @@ from lnf_lens.engine.pieces import WAY_OUT, in_pieces, joined, release_memory, r
 from lnf_lens.engine.self_check import NUDGE
 from lnf_lens.engine.targets import Targets
 from lnf_lens.errors import LensError, check_range
-from lnf_lens.interventions.measure import independent_units, joined_labels
+from lnf_lens.interventions.measure import independent_units
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter, Model
@@ -41,6 +40,7 @@ Rows = Int[np.ndarray, " _row"]
 _ROWS_AT_ONCE = 2048
 _FLOAT_BYTES = 4
 _LEAST_BUDGET = 2**29
+_MOST_BUDGET = 2**32
 # More rows make no matrix product faster, unless the model is tiny.
 _ENOUGH_NUMBERS = 2**20
 # The mean log-probability may differ from the plain path's by this much, or by this many times its rounding.
@@ -119,14 +119,6 @@ class Task:
     @cached_property
     def units(self) -> Int[np.ndarray, " example"]:
         return independent_units(self.prompts)
-
-    def pairs_together(self, rows: Rows) -> Int[np.ndarray, " row"]:
-        """Numbers from 0 for these rows' units, with the two halves of a minimal pair in one."""
-        keys, other_keys = self.prompts.keys, self.prompts.paired().keys
-        unordered_pairs = np.array([frozenset((keys[row], other_keys[row])) for row in rows], dtype=object)
-        pair_numbers, _ = pd.factorize(unordered_pairs)
-        unit_numbers, _ = pd.factorize(self.units[rows])
-        return joined_labels([unit_numbers, pair_numbers])
 
     def kept_bytes(self, rows: Rows) -> Int[np.ndarray, " row"]:
         """What each prompt's two unedited runs take."""
@@ -277,7 +269,7 @@ def rows_at_once(adapter: Adapter) -> int:
 
 
 def _budget(adapter: Adapter) -> int:
-    return max(_LEAST_BUDGET, adapter.weight_bytes // 2)
+    return min(max(_LEAST_BUDGET, adapter.weight_bytes // 2), _MOST_BUDGET)
 
 
 def _token_bytes(adapter: Adapter) -> int:

@@ -108,17 +108,20 @@ def _carried_columns(prompts: Prompts, labels: Iterable[str]) -> pd.DataFrame:
 
 
 def independent_units(prompts: Prompts) -> Int[np.ndarray, " example"]:
-    """A label for each example, shared by the rows of one `group` and by rows with the same prompt."""
+    """A label for each example, shared by the rows of one `group`, one prompt, or one minimal pair."""
     rows = np.arange(len(prompts))
     if prompts.population:
         return rows
     links = [pd.factorize(np.array(prompts.keys, dtype=object))[0]]
+    if prompts.counterfactual is not None:
+        unordered_pairs = [frozenset(pair) for pair in zip(prompts.keys, prompts.counterfactual.keys, strict=True)]
+        links.append(pd.factorize(np.array(unordered_pairs, dtype=object))[0])
     if prompts.columns is not None and "group" in prompts.columns:
         links.append(pd.factorize(prompts.columns["group"], use_na_sentinel=False)[0])
-    return joined_labels(links)
+    return _joined_labels(links)
 
 
-def joined_labels(labellings: Sequence[Int[np.ndarray, " example"]]) -> Int[np.ndarray, " example"]:
+def _joined_labels(labellings: Sequence[Int[np.ndarray, " example"]]) -> Int[np.ndarray, " example"]:
     """One label for all the rows that any chain of these, each numbered from 0, connects."""
     rows = np.arange(len(labellings[0]))
     # Each row is joined to the first row that has its label.
