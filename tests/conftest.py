@@ -37,6 +37,18 @@ def lm(tiny_model):
     return tiny_model("llama")
 
 
+@pytest.fixture
+def with_tokenizer(tiny_folder):
+    """Gives a model of its own, since a new tokenizer changes the configuration for good."""
+
+    def load(tokenizer):
+        model = ll.load_model(tiny_folder("llama"), device="cpu")
+        model.tokenizer = tokenizer
+        return model
+
+    return load
+
+
 def unavailable(reason):
     (pytest.fail if os.environ.get("LNF_LENS_REQUIRE_ALL") else pytest.skip)(reason)
 

@@ -23,21 +23,26 @@ from lnf_lens.engine.metrics import NAMED
 from lnf_lens.progress import progress_bar
 
 PROMPTS_A_STEP = 8
-_RATE = 0.15
-_TEMPERATURE = 0.35
+# At the first step, and at the last of a lesson that cools.
+_RATES = (0.15, 0.03)
+_TEMPERATURES = (0.35, 0.15)
 # Keeps the logarithm finite where a circuit is already exact.
 _LEAST_KL = 1e-7
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """`candidates` are in order of their estimates, with no dead ends. Sizes are drawn between the two `sizes`."""
+    """`candidates` are in their best order so far, with no dead ends. Sizes are drawn between the two `sizes`.
+
+    A lesson that `cools` ends in small steps on an almost hard top k, so the last few batches don't sway its result.
+    """
 
     candidates: Paths
     batches: list[Batch]
-    sizes: tuple[int, int]
+    sizes: tuple[float, float]
     steps: int
     seed: int
+    cools: bool
 
 
 def learn(worker: Worker, lesson: Lesson) -> dict[str, Tensor]:
@@ -50,13 +55,14 @@ def learn(worker: Worker, lesson: Lesson) -> dict[str, Tensor]:
 
     wirings, random = wire(worker.graph, lesson.candidates), np.random.default_rng(lesson.seed)
     logits = -torch.arange(1.0, len(lesson.candidates) + 1).log()
-    optimiser = torch.optim.Adam([logits.requires_grad_()], _RATE)
+    optimiser = torch.optim.Adam([logits.requires_grad_()])
     chances = np.array([len(batch.rows) for batch in lesson.batches], float)
     with torch.enable_grad(), progress_bar("learning the ranking", lesson.steps) as bar:
-        for _ in range(lesson.steps):
+        for rate, temperature in _schedule(lesson):
+            optimiser.param_groups[0]["lr"] = rate
             size = math.exp(random.uniform(*np.log(lesson.sizes)))
             batch = unedited_runs(random.choice(len(chances), p=chances / chances.sum()))
-            outputs = batch.as_circuit(wirings, soft_top_k(logits, size))
+            outputs = batch.as_circuit(wirings, soft_top_k(logits, size, temperature))
             kl = batch.suffix.score(NAMED["kl"], outputs, batch.clean_logits).mean()
             optimiser.zero_grad()
             (kl + _LEAST_KL).log().backward()
@@ -65,9 +71,20 @@ def learn(worker: Worker, lesson: Lesson) -> dict[str, Tensor]:
     return {"logits": logits.detach()}
 
 
-def soft_top_k(logits: Float[Tensor, " path"], size: float) -> Float[Tensor, " path"]:
+def _schedule(lesson: Lesson) -> list[tuple[float, float]]:
+    """Each step's learning rate and temperature."""
+    if not lesson.cools:
+        return [(_RATES[0], _TEMPERATURES[0])] * lesson.steps
+    rates = np.linspace(*_RATES, lesson.steps).tolist()
+    temperatures = np.geomspace(*_TEMPERATURES, lesson.steps).tolist()
+    return list(zip(rates, temperatures, strict=True))
+
+
+def soft_top_k(
+    logits: Float[Tensor, " path"], size: float, temperature: float = _TEMPERATURES[0]
+) -> Float[Tensor, " path"]:
     """Sigmoids, shifted so that they sum to `size`."""
-    scaled = logits / _TEMPERATURE
+    scaled = logits / temperature
     with torch.no_grad():
         low, high = scaled.min() - 20, scaled.max() + 20
         for _ in range(30):

@@ -26,6 +26,10 @@ from lnf_lens.prompts.prompts import Prompts
 _DEFAULT_PATHS = 128
 _CANDIDATES = 4000
 _LEARNED_SIZES = (32, 1024)
+_FIRST_LESSON_SHARE = 3 / 8
+# The second lesson has so many candidates for each path of the circuit, and draws sizes within this factor of its size.
+_FINALISTS_A_PATH = 5
+_SIZE_SPREAD = 4 / 3
 _CURVE_SIZES = (16, 32, 64, 128, 256, 512)
 _RANDOM_CIRCUITS = 2
 # Learning keeps its prompts' unedited runs, within this budget.
@@ -51,7 +55,7 @@ def find_circuit(
     by_position: bool | Sequence[str] = False,
     held_out: float = 0.25,
     steps: int = 5,
-    learning_steps: int = 400,
+    learning_steps: int = 320,
     seed: int = 0,
     job: Job | None = None,
 ) -> Circuit:
@@ -83,7 +87,9 @@ def find_circuit(
         scores = attribution_of(task, worker, finding, steps)
         learners = _learning_rows(task, finding, seed)
         _check_there_is_a_gap(task, worker, learners)
-        ranking = _learned_ranking(task, worker, scores, learners, size, learning_steps, seed)
+        ranking = _learned_ranking(
+            task, worker, scores, learners, size if explain is None else None, learning_steps, seed
+        )
         if explain is not None:
             size = _fewest_paths(task, worker, ranking, learners, explain)
         kept = best_paths(worker.graph, ranking, size)
@@ -159,21 +165,39 @@ def _check_there_is_a_gap(task: Task, worker: Worker, rows: Rows) -> None:
 
 
 def _learned_ranking(
-    task: Task, worker: Worker, scores: Attribution, rows: Rows, size: int, steps: int, seed: int
+    task: Task, worker: Worker, scores: Attribution, rows: Rows, size: int | None, steps: int, seed: int
 ) -> Paths:
-    """The candidates in their learned order, and then the other paths by their estimates."""
-    by_estimate = scores.ranking
-    candidates = worker.graph.without_dead_ends(by_estimate[: max(_CANDIDATES, 4 * size)])
+    """All the paths, best first. One lesson ranks them for every size, and a second chooses those for `size`."""
+    graph, aim = worker.graph, size or _DEFAULT_PATHS
+    candidates = graph.without_dead_ends(scores.ranking[: max(_CANDIDATES, 4 * aim)])
     if not steps or len(candidates) < 4:
-        return by_estimate
-    largest = min(max(_LEARNED_SIZES[1], 2 * size), len(candidates) // 2)
-    smallest = max(1, min(_LEARNED_SIZES[0], size // 2, largest // 8))
-    lesson = Lesson(candidates, task.batches(rows, runs=2, most=PROMPTS_A_STEP), (smallest, largest), steps, seed)
+        return scores.ranking
+    batches = task.batches(rows, runs=2, most=PROMPTS_A_STEP)
+    largest = min(max(_LEARNED_SIZES[1], 2 * aim), len(candidates) // 2)
+    smallest = max(1, min(_LEARNED_SIZES[0], aim // 2, largest // 8))
+    has_choice = size is not None and 2 * size <= len(candidates)
+    first_steps = math.ceil(_FIRST_LESSON_SHARE * steps) if has_choice else steps
+    first = Lesson(candidates, batches, (smallest, largest), first_steps, seed, cools=not has_choice)
+    ranking = _moved_to_front(_learned_order(task, worker, first), scores.ranking)
+
+    finalists = best_paths(graph, ranking, _FINALISTS_A_PATH * aim)
+    if first_steps == steps or len(finalists) < 2 * aim:
+        return ranking
+    second = Lesson(finalists, batches, (aim / _SIZE_SPREAD, aim * _SIZE_SPREAD), steps - first_steps, seed, cools=True)
+    chosen = best_paths(graph, _learned_order(task, worker, second), aim)
+    # The second lesson says nothing of smaller or larger circuits, so the first one's order stands on both sides.
+    return _moved_to_front(ranking[np.isin(ranking, chosen)], ranking)
+
+
+def _learned_order(task: Task, worker: Worker, lesson: Lesson) -> Paths:
     ((_, learned),) = task.results("learning", worker, partial(learn), [lesson])
     if not np.isfinite(learned["logits"]).all():
         raise LensError(f"the KL's gradient is not finite in {task.adapter.dtype}; try a wider dtype, or no learning")
-    in_learned_order = candidates[np.argsort(-learned["logits"], kind="stable")]
-    return np.concatenate([in_learned_order, by_estimate[~np.isin(by_estimate, candidates)]])
+    return lesson.candidates[np.argsort(-learned["logits"], kind="stable")]
+
+
+def _moved_to_front(paths: Paths, ranking: Paths) -> Paths:
+    return np.concatenate([paths, ranking[~np.isin(ranking, paths)]])
 
 
 def _fewest_paths(task: Task, worker: Worker, ranking: Paths, rows: Rows, share: float) -> int:

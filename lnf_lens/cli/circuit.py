@@ -26,7 +26,7 @@ def circuit(
         bool | None, Option("--by-position", help="Give each path a named position, or the gap between two.")
     ] = None,
     learning_steps: Annotated[
-        int | None, Option(min=0, max=limits.STEPS, help="Steps that improve the ranking. Default: 400.")
+        int | None, Option(min=0, max=limits.STEPS, help="Steps that improve the ranking. Default: 320.")
     ] = None,
     seed: shared.Seed = 0,
     function: Annotated[str | None, Option(help=f"In place of --model. {shared.FUNCTION_HELP}")] = None,

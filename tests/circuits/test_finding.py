@@ -243,6 +243,7 @@ def test_a_job_resumes_without_running_again(lm, prompts, tmp_path, monkeypatch)
 
 def test_dask_finds_the_same_circuit(lm, prompts, request):
     """These workers are threads, which start at once. The work and the model travel to them as to any others."""
+    bridge._on_worker.cache_clear()
     request.addfinalizer(bridge._on_worker.cache_clear)
     find = partial(ll.find_circuit, lm, prompts.take(range(8)), 24, by_position=True, learning_steps=2)
     loopback = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

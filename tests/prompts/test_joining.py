@@ -136,12 +136,12 @@ def test_positions_follow_the_space_before_a_replys_start(lm):
     assert "| was⟨verb⟩| a⟨source⟩| map⟨last⟩" in repr(prompts.show())
 
 
-def test_a_tokenizer_with_a_dummy_prefix(lm, monkeypatch):
+def test_a_tokenizer_with_a_dummy_prefix(with_tokenizer):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     core.train_from_iterator([f"{tiny.WORDS} . 4 ="], trainers.BpeTrainer(special_tokens=["<s>"], show_progress=False))
     words = PreTrainedTokenizerFast(tokenizer_object=core)
-    monkeypatch.setattr(lm, "tokenizer", words)
+    lm = with_tokenizer(words)
     frame = pd.DataFrame({"prompt": "The box", "answer": ["was", ".", " ."]})
     prompts = ll.Prompts.from_frame(lm, frame, prepend_bos=False)
     assert words.convert_ids_to_tokens(prompts.answers.flatten().tolist()) == ["▁was", ".", "▁."]

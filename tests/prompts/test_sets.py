@@ -50,21 +50,21 @@ def test_a_member_never_merges_with_the_prompt(lm):
     assert texts(lm, prompts.answers[0]) == ["se", "!"]
 
 
-def test_sentencepiece_gets_no_opening_space(lm, monkeypatch):
+def test_sentencepiece_gets_no_opening_space(with_tokenizer):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     trainer = trainers.BpeTrainer(initial_alphabet=["\n"], show_progress=False)
     core.train_from_iterator([f"{tiny.WORDS} ."], trainer)
-    monkeypatch.setattr(lm, "tokenizer", PreTrainedTokenizerFast(tokenizer_object=core))
+    lm = with_tokenizer(PreTrainedTokenizerFast(tokenizer_object=core))
     frame = pd.DataFrame({"prompt": ["The nur"], "answer": [["se", "."]]})
     prompts = ll.Prompts.from_frame(lm, frame, verbatim=True, prepend_bos=False)
     assert ["".join(member) for member in prompts.to_frame(tokens=True)["scored_answer"][0]] == ["se", "."]
 
 
-def test_a_member_that_cannot_stand_alone_is_named(lm, monkeypatch):
+def test_a_member_that_cannot_stand_alone_is_named(with_tokenizer):
     core = Tokenizer(models.WordLevel({"?": 0, "a": 1, "nur": 2, "nurse": 3, ".": 4}, unk_token="?"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
-    monkeypatch.setattr(lm, "tokenizer", PreTrainedTokenizerFast(tokenizer_object=core))
+    lm = with_tokenizer(PreTrainedTokenizerFast(tokenizer_object=core))
     frame = pd.DataFrame({"prompt": ["a nur"], "answer": [["se", "."]]})
     with pytest.raises(ll.LensError, match=r"row 0.*the member 'se' merges with the prompt's end"):
         ll.Prompts.from_frame(lm, frame, verbatim=True, prepend_bos=False)
