@@ -19,10 +19,12 @@ from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter, Extend, Found, Model
 from lnf_lens.models.block_calls import BlockCalls, sliding_window
 from lnf_lens.models.block_proof import proved_calls
+from lnf_lens.models.devices import memory_for
 from lnf_lens.models.fingerprint import has_pytorch_hooks
 from lnf_lens.models.linear import plain_layer
 from lnf_lens.models.load import SOURCES, Source, load_source
-from lnf_lens.models.mends import has_faulty_attention, mend_batching, rope_threshold
+from lnf_lens.models.mends import has_faulty_attention, mend_batching, mend_generation, rope_threshold
+from lnf_lens.models.shared_weights import check_shared_weights
 
 __all__ = ["BridgeAdapter", "TransformerBridge"]
 
@@ -44,7 +46,9 @@ class BridgeAdapter(Adapter):
                 f"TransformerLens computes the attention of this {self._config.model_type} model wrongly; "
                 "load it with lnf_lens.load_model, which mends that"
             )
+        check_shared_weights(model)
         mend_batching(model)
+        mend_generation(model)
         super().__init__(model)
         self.rope_threshold = rope_threshold(self._config)
 
@@ -98,7 +102,10 @@ class BridgeAdapter(Adapter):
             _FINDINGS[self.model] = (form, {})
         findings = _FINDINGS[self.model][1]
         if examine not in findings:
-            with self._hooks_set_aside():
+            with (
+                self._hooks_set_aside(),
+                memory_for("a pass on a few tokens", "free some memory, or use a larger device"),
+            ):
                 if has_pytorch_hooks(self._modules):
                     return None
                 findings[examine] = examine(self)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from lnf_lens.errors import LensError
 from lnf_lens.models.failures import refusing
-from lnf_lens.models.storage import default_storage, reading_matrices_as, set_dtypes
+from lnf_lens.models.storage import choose_storage, needs_eager_experts, reading_matrices_as, set_dtypes
 
 # Such a model's unembedding, if it has one, is not what it was trained to use.
 _OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
@@ -44,10 +44,8 @@ def read_checkpoint(
     tokenizer = _read_tokenizer(name, options)
     files = _weights_files(name, commit, config)
     try:
-        storage = storage or default_storage(files, dtype, device_map)
-        # Grouped products would widen all of a layer's experts at once, and have no float64 kernel.
-        grouped = storage == dtype and dtype != torch.float64
-        experts = {} if grouped else {"experts_implementation": "eager"}
+        storage = choose_storage(files, dtype, device_map, storage)
+        experts = {"experts_implementation": "eager"} if needs_eager_experts(storage, dtype) else {}
         with reading_matrices_as(storage, dtype):
             model, findings = AutoModelForCausalLM.from_pretrained(
                 name,

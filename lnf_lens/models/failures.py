@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lnf_lens.errors import LensError
+from lnf_lens.models.devices import memory_for
 
 
 @contextmanager
@@ -13,7 +14,8 @@ def refusing(problem: str, advice: str) -> Iterator[None]:
     No list of exception classes would do: tokenizers raises a bare `Exception`, and the hub has classes of its own.
     """
     try:
-        yield
+        with memory_for("the model", "free some memory, or use narrower storage or a larger device"):
+            yield
     except LensError:
         raise
     except Exception as error:

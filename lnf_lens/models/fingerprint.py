@@ -4,18 +4,19 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch.nn import Module
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lnf_lens.digest import digest
-from lnf_lens.models.narrow import as_stored
 
 # Code from these packages is named by their versions. Any other code can change with no sign that we could hash.
-_LIBRARIES = {"torch", "transformers", "transformer_lens", "accelerate", "peft", "bitsandbytes", "lnf_lens"}
+_LIBRARIES = {"torch", "transformers", "transformer_lens", "accelerate", "peft", "bitsandbytes", "torchao", "lnf_lens"}
 # These say where a model lies, what it is called or what it last did, and not what it computes.
 _INCIDENTAL = {
     "training",
@@ -32,6 +33,8 @@ _INCIDENTAL = {
     "max_seq_len_cached",
     "transformers_version",
 }
+# PEFT keeps every adapter's weights, and only these say which of them act.
+_PRIVATE_SETTINGS = {"_active_adapter", "_disable_adapters"}
 
 
 def weights_fingerprint(modules: Iterable[Module]) -> str:
@@ -42,10 +45,18 @@ def weights_fingerprint(modules: Iterable[Module]) -> str:
 
 def _hash(tensors: Iterable[torch.Tensor]) -> str:
     total = xxhash.xxh3_128()
-    for tensor in map(as_stored, tensors):
+    for tensor in chain.from_iterable(map(_in_memory, tensors)):
         total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()
+
+
+def _in_memory(tensor: Any) -> list[torch.Tensor]:
+    """A narrow or quantised weight is a wrapper around other tensors, such as its integers and their scales."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    return [held for name in names for held in _in_memory(getattr(tensor, name))]
 
 
 def _own_tensors(module: Module) -> list[torch.Tensor]:
@@ -68,7 +79,11 @@ def settings_fingerprint(modules: Iterable[Module], configurations: Iterable[dic
 def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
     """Private data are caches and registries. A private function is a method that someone has replaced."""
     relevant = {name: value for name, value in attributes.items() if name not in _INCIDENTAL}
-    return {name: value for name, value in relevant.items() if not name.startswith("_") or callable(value)}
+    return {name: value for name, value in relevant.items() if not _is_private(name) or callable(value)}
+
+
+def _is_private(name: str) -> bool:
+    return name.startswith("_") and name not in _PRIVATE_SETTINGS
 
 
 def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:

@@ -18,10 +18,14 @@ def is_lora(module: Module) -> bool:
     return type(module).__module__.startswith("peft.tuners.lora") and hasattr(module, "base_layer")
 
 
+def is_plain_tensor(weight: Any) -> bool:
+    return type(weight) in _PLAIN_TENSORS
+
+
 def is_plain(module: Any) -> bool:
     """Whether `.weight` and `.bias` are all there is to this layer."""
     weight = getattr(module, "weight", None)
-    ordinary = type(weight) in _PLAIN_TENSORS and module.weight.dtype.itemsize > 1
+    ordinary = is_plain_tensor(weight) and module.weight.dtype.itemsize > 1
     return ordinary and type(module).__module__.startswith(_PLAIN_HOMES)
 
 

@@ -1,6 +1,7 @@
 """Language models from the Hugging Face hub, a local folder or the user's own program."""
 
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,7 +54,7 @@ def load_model(
     `revision` is a branch, tag or commit on the hub. All files come from its commit, which `run.json` records.
 
     In place of a name, pass a Hugging Face or LoRA model that you have loaded, with its `tokenizer`. The result shares
-    its weights, and your object stays as it is.
+    its weights, and your object stays as it is. Load it again after you change them.
 
     The model is refused if a weight is missing, or if the bridge's logits are not Hugging Face's.
 
@@ -66,6 +67,8 @@ def load_model(
         if device is not None or revision is not None:
             raise LensError("a model that is already loaded stays where and what it is; leave out device and revision")
         return _load_own(name, tokenizer, dtype, storage)
+    if not isinstance(name, str | PathLike):
+        raise LensError(f"expected a model's name, its folder or a Hugging Face model, not a {type(name).__name__}")
     if tokenizer is not None:
         raise LensError("tokenizer= goes with a model that is already loaded; a name or a folder brings its own")
     folder = Path(name).expanduser()

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformer_lens.model_bridge.generalized_components import ALiBiJointQKVAttentionBridge
 
 RotaryTables = tuple[Float[Tensor, "batch pos d_head"], ...]
 
@@ -95,6 +96,17 @@ def _unscaled(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *, d_
 def _in_halves(hooked: Callable[..., RotaryTables], tables: RotaryTables) -> RotaryTables:
     """Cohere rotates adjacent pairs, and lists its angles as a a b b. For that, the bridge wants a b a b."""
     return tuple(table[..., ::2].tile(2) for table in hooked(tables))
+
+
+def mend_generation(bridge: Any) -> None:
+    """The bridge's ALiBi attention, which MPT has, ignores the cache, so a new token would see only itself."""
+    if any(isinstance(attention, ALiBiJointQKVAttentionBridge) for attention in _attentions(bridge)):
+        _replace(bridge, "generate", _without_cache)
+        _replace(bridge, "generate_stream", _without_cache)
+
+
+def _without_cache(generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return generate(*args, **options | {"use_past_kv_cache": False})
 
 
 def mend_batching(bridge: Any) -> None:

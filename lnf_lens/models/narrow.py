@@ -5,12 +5,14 @@ Hugging Face, in the bridge or here, computes in float32. Its values are widened
 Autograd saves the `Narrow` itself, so a backward pass widens them again.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import tree_map_only
 
 from lnf_lens.errors import LensError
@@ -23,7 +25,10 @@ _GPU_BLOCK = 2**26
 # These pick out stored values and compute nothing.
 _COPIES = (aten.clone.default, aten.index.Tensor, aten.index_select.default)
 _LEAST_NARROW_COPY = 2**16
-_READ_ONLY = "weights in narrow storage can't be changed in place; load with storage equal to dtype"
+_READ_ONLY = (
+    "weights in narrow storage, and large copies of them, can't be changed in place; "
+    "work on `1 * weight`, an ordinary tensor, or load with storage equal to dtype"
+)
 
 
 class Narrow(Tensor):
@@ -59,6 +64,11 @@ class Narrow(Tensor):
 
     def tolist(self) -> Any:
         return self.stored.tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        # PyTorch's own goes through `clone`, which widens a small weight.
+        twin = Narrow(copy.deepcopy(self.stored, memo), self.dtype)
+        return Parameter(twin, self.requires_grad) if isinstance(self, Parameter) else twin
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Narrow({self.stored!r}, {self.dtype})"
@@ -137,8 +147,8 @@ def _without_arithmetic(func: Any, weight: Narrow, others: Any, kwargs: dict[str
     if func is aten.embedding.default:
         return func(weight.stored, *others, **kwargs).to(weight.dtype)
     if func in _COPIES:
-        copy = func(weight.stored, *others, **kwargs)
-        return Narrow(copy, weight.dtype) if copy.numel() >= _LEAST_NARROW_COPY else copy.to(weight.dtype)
+        values = func(weight.stored, *others, **kwargs)
+        return Narrow(values, weight.dtype) if values.numel() >= _LEAST_NARROW_COPY else values.to(weight.dtype)
     if func is aten._to_copy.default:
         dtype = kwargs.get("dtype") or weight.dtype
         moved = func(weight.stored, **kwargs | {"dtype": weight.stored.dtype})

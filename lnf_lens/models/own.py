@@ -10,9 +10,10 @@ from torch.nn import Module
 from lnf_lens.errors import LensError
 from lnf_lens.models.checkpoint import check_causal
 from lnf_lens.models.fingerprint import has_pytorch_hooks
-from lnf_lens.models.linear import is_lora, is_plain, plain_layer
+from lnf_lens.models.linear import is_lora, is_plain, is_plain_tensor, plain_layer
+from lnf_lens.models.shared_weights import note_shared_weights
 from lnf_lens.models.sharing import sharing_copy
-from lnf_lens.models.storage import check_storage, name_of, set_dtypes
+from lnf_lens.models.storage import check_no_needless_rounding, check_storage, name_of, needs_eager_experts, set_dtypes
 from lnf_lens.models.wrap import wrap
 
 # The bridge splits these by their `.weight`, and never calls them.
@@ -33,7 +34,20 @@ def wrap_own(users: Any, tokenizer: Any, dtype: torch.dtype | None, storage: tor
     if skipped := in_use - _unusual_layers_run_by(bridge, model):
         kind = type(skipped.pop()).__name__
         raise LensError(f"TransformerLens would skip a {kind} layer of it; load it unquantised, or {_MERGE}")
+    _check_layers(bridge)
+    note_shared_weights(bridge, users)
     return bridge
+
+
+def _check_layers(bridge: Any) -> None:
+    """An edit of a module that serves as two layers would act in both."""
+    expected = bridge.cfg.n_layers
+    found = len({block.original_component for block in list(bridge.blocks)[:expected]})
+    if found < expected:
+        raise LensError(
+            f"its configuration has {expected} layers, and it has {found} different ones; "
+            "correct num_hidden_layers, and give each repeated layer a copy.deepcopy of its own"
+        )
 
 
 def _language_model(users: Any) -> Any:
@@ -56,16 +70,18 @@ def _language_model(users: Any) -> Any:
 
 def _choose_dtypes(model: Any, dtype: torch.dtype | None, storage: torch.dtype | None) -> None:
     own = model.get_input_embeddings().weight.dtype
-    if getattr(model, "is_quantized", False):
+    # torchao's `quantize_` sets no flag on the model, and its weights report a floating dtype.
+    if getattr(model, "is_quantized", False) or not all(map(is_plain_tensor, model.parameters())):
         if {dtype, storage} - {None, own}:
             raise LensError(f"a quantised model computes in its own dtype, {name_of(own)}; leave out dtype and storage")
         return
     dtype = dtype or torch.promote_types(own, torch.float32)
     storage = storage or (own if own.itemsize < dtype.itemsize else dtype)
     check_storage(storage, dtype)
+    check_no_needless_rounding({own}, storage, dtype)
     if not own == dtype == storage:
         set_dtypes(model, storage, dtype, keep_wider=storage == own)
-    if storage != dtype:
+    if needs_eager_experts(storage, dtype):
         model.set_experts_implementation("eager")
 
 

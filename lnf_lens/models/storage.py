@@ -31,8 +31,36 @@ def check_storage(storage: torch.dtype, dtype: torch.dtype) -> None:
         raise LensError(f"storage {name_of(storage)} is no narrower than dtype {name_of(dtype)}; leave storage out")
 
 
-def default_storage(files: list[str], dtype: torch.dtype, device_map: Any) -> torch.dtype:
-    """The checkpoint's own dtype if that is narrower, and a copy in `dtype` would not fit. It never rounds."""
+def check_no_needless_rounding(found: set[torch.dtype], storage: torch.dtype, dtype: torch.dtype) -> None:
+    """`found` are the dtypes of the model's matrices. Neither float16 nor bfloat16 holds all the other's values."""
+    if storage == dtype or storage in found:
+        return
+    for own in found:
+        if own.itemsize == storage.itemsize:
+            raise LensError(
+                f"its weights are {name_of(own)}, which storage {name_of(storage)} would round and not shrink; "
+                f"use storage {name_of(own)}"
+            )
+
+
+def needs_eager_experts(storage: torch.dtype, dtype: torch.dtype) -> bool:
+    """Grouped products would widen all of a layer's experts at once, and have no float64 kernel."""
+    return storage != dtype or dtype == torch.float64
+
+
+def choose_storage(files: list[str], dtype: torch.dtype, device_map: Any, asked: torch.dtype | None) -> torch.dtype:
+    """By default, the checkpoint's own dtype if that is narrower and a copy in `dtype` would not fit."""
+    count, found = _matrices_in(files)
+    if asked is not None:
+        check_no_needless_rounding(found, asked, dtype)
+        return asked
+    if len(found) != 1 or (own := found.pop()).itemsize >= dtype.itemsize:
+        return dtype
+    return dtype if count * dtype.itemsize <= _SHARE_FOR_WEIGHTS * _memory(device_map) else own
+
+
+def _matrices_in(files: list[str]) -> tuple[int, set[torch.dtype]]:
+    """How many values they have, and in which dtypes."""
     count, found = 0, set()
     for file in files:
         with safe_open(file, "pt") as opened:
@@ -41,9 +69,7 @@ def default_storage(files: list[str], dtype: torch.dtype, device_map: Any) -> to
                 if len(tensor.get_shape()) in (2, 3) and tensor.get_dtype() in _IN_SAFETENSORS:
                     count += prod(tensor.get_shape())
                     found.add(_IN_SAFETENSORS[tensor.get_dtype()])
-    if len(found) != 1 or (own := found.pop()).itemsize >= dtype.itemsize:
-        return dtype
-    return dtype if count * dtype.itemsize <= _SHARE_FOR_WEIGHTS * _memory(device_map) else own
+    return count, found
 
 
 def _memory(device_map: Any) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lnf_lens.errors import LensError
 from lnf_lens.models.bos import adding_bos
 from lnf_lens.models.failures import refusing
-from lnf_lens.models.mends import mend_attention, mend_batching
+from lnf_lens.models.mends import mend_attention, mend_batching, mend_generation
 from lnf_lens.models.storage import freeze_narrow_weights
 
 _TRIAL_TEXT = "When Mary and John went to the store, John gave a drink to Mary, and Mary gave"
@@ -34,6 +34,7 @@ def wrap(original: Any, tokenizer: Any, name: str) -> Any:
         bridge = _build_bridge(original, tokenizer, name)
         mend_attention(bridge)
         mend_batching(bridge)
+        mend_generation(bridge)
         freeze_narrow_weights(bridge)
         found = _logprobs(bridge, tokens)
 

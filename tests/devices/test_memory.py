@@ -133,6 +133,21 @@ def test_no_room_at_all_is_one_line(call, lm, prompts, memory):
         call(lm, prompts)
 
 
+def test_no_room_to_load_or_to_prove_the_fast_path_is_one_line(tiny_folder, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the documentation.")
+
+    fresh = ll.load_model(tiny_folder("llama"), device="cpu")
+    prompts = ll.Prompts.from_frame(fresh, pairs.sentences())
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Linear, "forward", full)
+        with pytest.raises(ll.LensError, match=r"out of memory for the model; free"):
+            ll.load_model(tiny_folder("llama"), device="cpu")
+        with pytest.raises(ll.LensError, match=r"^out of memory for .+; .+\Z"):
+            ll.sweep_heads(fresh, prompts)
+    assert ll.sweep_heads(fresh, prompts, heads=[(2, 0)]).path == "fast"
+
+
 def test_only_a_lack_of_memory_is_called_so():
     with pytest.raises(devices.OutOfMemory), devices.memory_for("this", "do less"):
         torch.empty(2**60, dtype=torch.uint8)

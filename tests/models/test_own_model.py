@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lnf_lens as ll
 from lnf_lens.models.adapt import adapt
+from lnf_lens.models.fingerprint import weights_fingerprint
 from lnf_lens.models.narrow import as_stored
 from tests.support import tiny
 
@@ -120,6 +122,8 @@ def test_refusals(tmp_path):
     users, tokenizer = loaded("llama", tmp_path)
     with pytest.raises(ll.LensError, match="needs its tokenizer"):
         ll.load_model(users)
+    with pytest.raises(ll.LensError, match="not a tuple"):
+        ll.load_model((users, tokenizer))
     with pytest.raises(ll.LensError, match="not a causal language model"):
         ll.load_model(users.model, tokenizer=tokenizer)
     with pytest.raises(ll.LensError, match="workers load the model by name"):
@@ -132,3 +136,76 @@ def test_refusals(tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ll.LensError, match=r"\.bin.*tokenizer=tokenizer"):
         ll.load_model(tmp_path)
+
+
+def lora(*targets):
+    return LoraConfig(r=2, init_lora_weights=False, target_modules=list(targets))
+
+
+@pytest.fixture
+def own(tiny_folder):
+    def load(kind, **options):
+        folder = tiny_folder(kind)
+        return AutoModelForCausalLM.from_pretrained(folder, **options), AutoTokenizer.from_pretrained(folder)
+
+    return load
+
+
+def test_a_run_is_not_resumed_with_another_adapter(own, tmp_path):
+    base, tokenizer = own("llama")
+    users = get_peft_model(base, lora("v_proj"))
+    users.add_adapter("other", lora("v_proj"))
+
+    def sweep(adapter):
+        users.set_adapter(adapter)
+        lm = ll.load_model(users, tokenizer=tokenizer)
+        return ll.sweep_heads(lm, ll.Prompts.from_frame(lm, FRAME), heads=[(2, 0)], job=ll.Job(tmp_path)).drop
+
+    assert sweep("default") == sweep("default")
+    with pytest.raises(ll.LensError, match="differs in model"):
+        sweep("other")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_lora_that_is_merged_afterwards_is_not_applied_twice(dtype, own):
+    base, tokenizer = own("llama", dtype=dtype)
+    users = get_peft_model(base, lora("v_proj"))
+    lm = ll.load_model(users, tokenizer=tokenizer)
+    prompts = ll.Prompts.from_frame(lm, FRAME)
+    users.merge_and_unload()
+    with pytest.raises(ll.LensError, match="changed since load_model"):
+        ll.sweep_heads(lm, prompts)
+
+
+@torch.no_grad()
+def test_a_change_to_a_weight_that_the_bridge_has_split_is_noticed(own):
+    users, tokenizer = own("gpt_neox")
+    lm, moved = (ll.load_model(users, tokenizer=tokenizer) for _ in range(2))
+    moved.double()
+    users.gpt_neox.layers[1].attention.query_key_value.weight[:8] = 0
+    with pytest.raises(ll.LensError, match="changed since load_model"):
+        adapt(lm)
+    assert adapt(moved).dtype == torch.float64
+
+
+def test_a_layer_that_runs_twice_is_refused(own):
+    users, tokenizer = own("llama")
+    users.model.layers[2] = users.model.layers[1]
+    with pytest.raises(ll.LensError, match="3 layers, and it has 2 different"):
+        ll.load_model(users, tokenizer=tokenizer)
+
+
+@torch.no_grad()
+def test_experts_in_float64(own):
+    (users, tokenizer), tokens = own("mixtral"), torch.arange(5)[None]
+    lm = ll.load_model(users, tokenizer=tokenizer, dtype="float64", storage="float64")
+    assert torch.allclose(lm(tokens).float(), users(tokens).logits, atol=1e-4)
+
+
+def test_a_fingerprint_covers_what_a_quantised_weight_wraps():
+    def layer(second):
+        module = torch.nn.Module()
+        module.register_buffer("weight", TwoTensor(torch.ones(2, 2), torch.full((2, 2), second)))
+        return [module]
+
+    assert weights_fingerprint(layer(1.0)) == weights_fingerprint(layer(1.0)) != weights_fingerprint(layer(2.0))

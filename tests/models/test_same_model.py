@@ -132,3 +132,14 @@ def test_dynamic_rope_depends_on_neither_neighbours_nor_earlier_calls(tmp_path):
     for row, length in enumerate(lengths):
         fresh = AutoModelForCausalLM.from_pretrained(folder)
         torch.testing.assert_close(together[row, -1], fresh(TOKENS[:, -length:]).logits[0, -1], atol=2e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_mpt_generates_as_it_predicts(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.OTHERS, "mpt", {"d_model": 32, "n_layers": 2, "n_heads": 4})
+    folder, expected = tiny.save("mpt", tmp_path), TOKENS[:1]
+    original = AutoModelForCausalLM.from_pretrained(folder)
+    for _ in range(4):
+        expected = torch.cat([expected, original(expected, use_cache=False).logits[:, -1:].argmax(-1)], dim=1)
+    model = ll.load_model(folder, device="cpu")
+    assert torch.equal(model.generate(TOKENS[:1], max_new_tokens=4, do_sample=False, verbose=False), expected)

@@ -1,5 +1,6 @@
 """Narrow storage against a float32 load of the same half-precision checkpoint."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -118,7 +119,12 @@ def test_it_is_the_default_only_where_it_is_needed_and_rounds_nothing(llama, tmp
 def test_refusals(llama):
     with pytest.raises(ll.LensError, match="no narrower"):
         ll.load_model(llama, dtype="float16", storage="bfloat16")
+    with pytest.raises(ll.LensError, match="would round and not shrink; use storage bfloat16"):
+        ll.load_model(llama, storage="float16")
     lm = ll.load_model(llama, storage="bfloat16")
+    users = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float16)
+    with pytest.raises(ll.LensError, match="would round and not shrink; use storage float16"):
+        ll.load_model(users, tokenizer=lm.tokenizer, storage="bfloat16")
     with pytest.raises(ll.LensError, match="in place"), torch.no_grad():
         lm.blocks[0].attn.o.original_component.weight[:, :8] = 0
     with pytest.raises(ll.LensError, match="in place"):
@@ -126,9 +132,12 @@ def test_refusals(llama):
 
 
 @torch.no_grad()
-def test_a_narrow_model_can_be_moved_and_cast(llama):
+def test_a_narrow_model_can_be_copied_moved_and_cast(llama):
     lm, tokens = ll.load_model(llama, storage="bfloat16"), torch.arange(5)[None]
     expected = lm(tokens)
+    twin = copy.deepcopy(lm)
+    assert torch.equal(twin(tokens), expected) and adapt(twin).weight_bytes == adapt(lm).weight_bytes
+    assert as_stored(twin.embed.W_E).data_ptr() != as_stored(lm.embed.W_E).data_ptr()
     found = lm.to("cpu").double()(tokens)
     assert (found.dtype, adapt(lm).storage) == (torch.float64, torch.bfloat16)
     assert torch.allclose(found.float(), expected, atol=1e-4)
