@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lnf_lens.engine.baselines import Baseline
@@ -13,19 +12,13 @@ from lnf_lens.engine.edits import Edit, Transform, Variants
 from lnf_lens.engine.logits import Logits
 from lnf_lens.engine.readout import CleanLogits
 from lnf_lens.engine.sites import RESID, Tap
+from lnf_lens.models.rounding import NOISE_MULTIPLE, nudge
 
 _CHECKED_VARIANTS = 4
 # Disagreement that rounding explains in any model, as a share of the metric, by bytes per number.
 _ROUNDING = {8: 1e-9, 4: 2e-4, 2: 0.05}
-_NOISE_MULTIPLE = 10
 
-
-def _nudged(resid: Tensor, example: object = None, hook: object = None) -> Tensor:
-    """Changes the embedding in its last bit, so that all that follows rounds anew."""
-    return resid * (1 + torch.finfo(resid.dtype).eps)
-
-
-NUDGE = Transform(Tap(RESID, 0, "last"), None, _nudged)
+NUDGE = Transform(Tap(RESID, 0, "last"), None, nudge)
 
 
 @dataclass(frozen=True)
@@ -43,9 +36,9 @@ class SelfCheck:
         gap = float((self._scores(self.fast, chosen) - plain).abs().max())
         if gap <= _ROUNDING[adapter.dtype.itemsize] * max(1, float(plain.abs().max())):
             return None
-        with adapter.hooked([(RESID.hook_name(adapter, 0), _nudged)]):
+        with adapter.hooked([(RESID.hook_name(adapter, 0), nudge)]):
             noise = float((self._scores(self.plain, chosen) - plain).abs().max())
-        return None if gap <= _NOISE_MULTIPLE * noise else gap
+        return None if gap <= NOISE_MULTIPLE * noise else gap
 
     def _scores(self, run: BatchRun, variants: Variants) -> Tensor:
         # A fault in our kernels would go unseen if the reference ran on them too.

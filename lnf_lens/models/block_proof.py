@@ -14,6 +14,7 @@ from torch import Tensor
 from lnf_lens.models.adapter import Adapter
 from lnf_lens.models.block_calls import NARROW_WINDOW, BlockCalls, CannotPack, Watched, learn, sees, stream_of, watch
 from lnf_lens.models.norms import through
+from lnf_lens.models.rounding import NOISE_MULTIPLE, nudge
 
 # As a share of a token's norm, by bytes per number.
 _TOLERANCE = {8: 1e-6, 4: 2e-4, 2: 0.05}
@@ -45,9 +46,14 @@ def _prove(adapter: Adapter, calls: BlockCalls, watched: Watched) -> None:
     _compare(adapter, embedded, _at(stream, positions), "its embedding is more than tokens and positions")
     for layer, seen in enumerate(watched.blocks):
         _compare(adapter, seen.args[0], stream, "it changes the stream between blocks")
-        found = _shuffled_block(adapter, calls, layer, _at(seen.args[0], positions), positions)
-        stream = stream_of(seen.output)
-        _compare(adapter, found, _at(stream, positions), f"block {layer} depends on how the tokens are laid out")
+        entering, stream = _at(seen.args[0], positions), stream_of(seen.output)
+        found = _shuffled_block(adapter, calls, layer, entering, positions)
+        if _agree(adapter, found, _at(stream, positions)):
+            continue
+        # Some blocks, such as Pythia's, magnify rounding a thousandfold. A change in the last bit shows by how much.
+        nudged = _shuffled_block(adapter, calls, layer, nudge(entering), positions)
+        if not _agree(adapter, found, _at(stream, positions), noise=_distance(nudged, found).max().item()):
+            raise CannotPack(f"block {layer} depends on how the tokens are laid out")
 
     unembed = adapter.model.unembed
     logits = unembed(through(adapter.final_norm_module, stream) * calls.logit_scale)
@@ -99,9 +105,19 @@ def _check_hooks(names: list[str], fired: list[tuple[str, torch.Size]], mask_sha
 
 
 def _compare(adapter: Adapter, found: Tensor, expected: Tensor, otherwise: str) -> None:
-    found, expected = found.cpu().double(), expected.cpu().double()
-    excess = (found - expected).norm(dim=-1) - _TOLERANCE[adapter.dtype.itemsize] * expected.norm(dim=-1)
-    # In half precision, rounding alone sends a few tokens to other experts.
-    worst = excess.median() if adapter.dtype.itemsize < 4 else excess.max()
-    if not worst <= 0:
+    if not _agree(adapter, found, expected):
         raise CannotPack(otherwise)
+
+
+def _agree(adapter: Adapter, found: Tensor, expected: Tensor, noise: float = 0) -> bool:
+    distance = _distance(found, expected)
+    # In half precision, rounding alone sends a few tokens to other experts, so its noise would excuse anything.
+    if adapter.dtype.itemsize < 4:
+        return bool(distance.median() <= _TOLERANCE[2])
+    return bool(distance.max() <= max(_TOLERANCE[adapter.dtype.itemsize], NOISE_MULTIPLE * noise))
+
+
+def _distance(found: Tensor, expected: Tensor) -> Float[Tensor, "batch pos"]:
+    """As a share of each token's norm."""
+    found, expected = found.cpu().double(), expected.cpu().double()
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=torch.finfo(torch.float64).tiny)

@@ -28,17 +28,20 @@ def ranked(effects):
     return list(zip(summary["layer"], summary["head"], strict=True))
 
 
-def test_the_script_on_gpt2_equals_plain_hooks(gpt2, tmp_path):
-    """Every prompt, head and mode is among the cells checked. LNF_LENS_EVERY_CELL=1 checks all 43,200."""
-    data = ROOT / "examples/tense_prompts.csv"
-    arguments = ["--model", GPT2, "--data", data, "--mode", "zero,patch,edge", "--out", tmp_path]
+@pytest.mark.parametrize(("count", "lengths"), [(4, 2), pytest.param(100, 11, marks=pytest.mark.replicate)])
+def test_the_script_on_gpt2_equals_plain_hooks(count, lengths, gpt2, tmp_path):
+    """One cell in 25 is checked: of 100 prompts, that covers every head and mode. LNF_LENS_EVERY_CELL=1 checks all."""
+    data = tmp_path / "mine.csv"
+    pd.read_csv(ROOT / "examples/tense_prompts.csv").head(count).to_csv(data, index=False)
+    arguments = ["--model", GPT2, "--data", data, "--mode", "zero,patch,edge", "--out", tmp_path / "run"]
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/ablate_heads.py", *arguments], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert json.loads((tmp_path / "run.json").read_text())["path"] == "fast"
-    effects, oracle = read_csv(tmp_path / "effects.csv"), Oracle(GPT2, pd.read_csv(data))
-    assert len(effects) == 100 * 144 * 3 and len({len(oracle.ids(row["prompt"])) for row in oracle.rows}) > 10
+    assert json.loads((tmp_path / "run/run.json").read_text())["path"] == "fast"
+    effects, oracle = read_csv(tmp_path / "run/effects.csv"), Oracle(GPT2, pd.read_csv(data))
+    assert len(effects) == count * 144 * 3
+    assert len({len(oracle.ids(row["prompt"])) for row in oracle.rows}) >= lengths
     stride = 1 if os.environ.get("LNF_LENS_EVERY_CELL") else 25
     for example, cells in effects.groupby("example"):
         cells = cells[example % stride :: stride]

@@ -38,16 +38,20 @@ def checked(function):
     hints = {name: hint for name, hint in function.__annotations__.items() if has_shape(hint)}
     if not hints:
         return function
-    signature = inspect.signature(function)
+    parameters, passed = list(inspect.signature(function).parameters), set()
 
     def checking(*arguments, **options):
         result = function(*arguments, **options)
-        values = signature.bind(*arguments, **options).arguments | {"return": result}
-        with jaxtyped("context"):
-            for name, hint in hints.items():
-                if name in values and not is_bearable(values[name], hint, conf=INT_IS_A_FLOAT):
-                    found = {each: described(values[each]) for each in hints if each in values}
-                    raise TypeError(f"in {function.__module__}.{function.__qualname__}, {name} is not {hint}: {found}")
+        values = dict(zip(parameters, arguments, strict=False)) | options | {"return": result}
+        found = tuple((name, described(values[name])) for name in hints if name in values)
+        # A check takes far longer than a small call, and the same shapes would get the same verdict.
+        if found not in passed:
+            with jaxtyped("context"):
+                for name, _ in found:
+                    if not is_bearable(values[name], hints[name], conf=INT_IS_A_FLOAT):
+                        where = f"{function.__module__}.{function.__qualname__}"
+                        raise TypeError(f"in {where}, {name} is not {hints[name]}: {dict(found)}")
+            passed.add(found)
         return result
 
     # The package tells its own hooks from a user's by their globals, so the wrapper takes the function's module name.
@@ -56,6 +60,11 @@ def checked(function):
 
 
 def described(value):
-    if isinstance(value, tuple):
-        return tuple(map(described, value))
-    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
+    """All that a verdict can depend on: types, dtypes and shapes."""
+    if hasattr(value, "dtype"):
+        return type(value), value.dtype, value.shape
+    if isinstance(value, tuple | list):
+        return type(value), *map(described, value)
+    if isinstance(value, dict):
+        return type(value), *map(described, value.items())
+    return type(value)
