@@ -9,6 +9,7 @@ from lnf_lens.engine.sites import ATTENTION, HEAD, MLP, RESID, RESID_POST, SITES
 from lnf_lens.engine.targets import Targets
 from lnf_lens.errors import LensError
 from lnf_lens.models.adapter import Adapter
+from lnf_lens.models.devices import is_out_of_memory
 from lnf_lens.prompts.prompts import Prompts
 
 _TOKENS = 3
@@ -45,9 +46,9 @@ def _adds_up(adapter: Adapter) -> bool:
                 pairs += _expected_and_found(adapter, layer, seen)
             top = Unembedded.of(adapter, readings[Tap(RESID_POST, layers[-1])])
             pairs.append((top.whole(top.vectors), run.logits([[]]).vectors))
-        except torch.OutOfMemoryError:
-            raise
-        except (AttributeError, TypeError, RuntimeError):
+        except (AttributeError, TypeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             return False
     tolerance = _TOLERANCE[adapter.dtype.itemsize]
     on_host = [(expected.cpu().double(), found.cpu().double()) for expected, found in pairs]

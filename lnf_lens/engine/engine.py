@@ -288,8 +288,8 @@ def _positions_that_some_lack(variant: Sequence[Edit]) -> set[FromEnd]:
 
 
 def _add_into(totals: dict[str, Tensor], task: Callable[[Any], dict[str, Tensor]], batch: Any) -> dict[str, Tensor]:
-    for name, values in task(batch).items():
-        totals[name] = totals.get(name, 0) + values
+    # All or none, since a piece that runs out of memory is run again.
+    totals |= {name: totals.get(name, 0) + values for name, values in task(batch).items()}
     return {}
 
 

@@ -111,4 +111,7 @@ def check_fired(expected: Iterable[str], fired: Iterable[str]) -> None:
         attention, _, point = name.rpartition(".")
         after_use = order[name] > order.get(f"{attention}.hook_z", len(order))
         if point in ("hook_pattern", "hook_attn_scores") and after_use:
-            raise LensError(f"this model fires {name} only after using the pattern, so edges can't be edited in it")
+            raise LensError(
+                f"this model fires {name} only after using the pattern, so edges can't be edited in it; if you built "
+                "its bridge yourself, use load_model, which mends that in OPT, GPT-J and GPT-Neo"
+            )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lnf_lens.models.adapter import Adapter
 from lnf_lens.models.block_calls import NARROW_WINDOW, BlockCalls, CannotPack, Watched, learn, sees, stream_of, watch
+from lnf_lens.models.devices import is_out_of_memory
 from lnf_lens.models.norms import through
 from lnf_lens.models.rounding import NOISE_MULTIPLE, nudge
 
@@ -31,9 +32,9 @@ def proved_calls(adapter: Adapter) -> BlockCalls | str:
             _prove(adapter, calls, watched)
     except CannotPack as reason:
         return str(reason)
-    except torch.OutOfMemoryError:
-        raise
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         return f"its blocks can't be called one by one ({type(error).__name__})"
     return calls
 

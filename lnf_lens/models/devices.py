@@ -39,12 +39,17 @@ class OutOfMemory(LensError):
     """A device had no room for a tensor."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, PyTorch says so with a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
+
+
 @contextmanager
 def memory_for(work: str, way_out: str) -> Iterator[None]:
     """Inside, running out of memory on any device is an `OutOfMemory` of one line."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error):
+        if is_out_of_memory(error):
             raise OutOfMemory(f"out of memory for {work}; {way_out}") from error
         raise

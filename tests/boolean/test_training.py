@@ -8,6 +8,7 @@ import torch
 import lnf_lens as ll
 from lnf_lens.boolean.training import trainer
 from support.boolean import model_scores
+from support.marks import replicated
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_margins_are_those_of_the_real_model():
     assert (runs.prolonged(3).steps == 3 * runs.steps).all()
 
 
-@pytest.mark.parametrize(("bits", "least"), [(2, 0.9), (3, 0.9), (4, 0.9), (5, 0.3)])
+@pytest.mark.parametrize(("bits", "least"), [(2, 0.9), (3, 0.9), replicated(4, 0.9), replicated(5, 0.3)])
 def test_the_default_recipe_solves_parity(bits, least):
     assert ll.train(f"parity:{bits}", bits, 64).to_frame().solved.mean() >= least
 

@@ -104,6 +104,7 @@ def test_what_workers_cannot_rebuild_is_refused(tiny_folder, client):
 
 
 def test_a_users_worker_with_several_threads(lm):
+    bridge._on_worker.cache_clear()
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": 1, "threads_per_worker": 4}
     with distributed.LocalCluster(**options) as own, distributed.Client(own, set_as_default=False) as client:
         assert_same(sweep(lm, ll.Job(client=client)), sweep(lm, None))

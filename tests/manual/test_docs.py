@@ -10,6 +10,7 @@ import typer
 from lnf_lens import limits
 from lnf_lens.cli import app
 from support.commands import ROOT
+from support.marks import replicated
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
@@ -34,12 +35,14 @@ def run_code(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if python_in(name)])
-def test_the_code_runs(name, run_code, request, monkeypatch):
+CASES = [(name, "narrow") for name in PAGES if python_in(name)]
+CASES += [replicated(name, "real") for name in PAGES if GPT2 in python_in(name)]
+
+
+@pytest.mark.parametrize(("name", "size"), CASES)
+def test_the_code_runs(name, size, run_code, on_model, monkeypatch):
     monkeypatch.setattr("plotly.io.show", lambda figure, *args, **options: figure.to_json())
-    if GPT2 in python_in(name):
-        request.getfixturevalue("gpt2")
-    assert "ll" in run_code(python_in(name))
+    assert "ll" in run_code(on_model(python_in(name), size))
 
 
 def test_the_recipes_run_on_another_model(run_code, tiny_folder):

@@ -5,17 +5,18 @@ import pytest
 from nbclient import NotebookClient
 
 from support.commands import ROOT
+from support.marks import replicated
 
-NOTEBOOKS = sorted((ROOT / "examples").glob("*.ipynb"))
+NOTEBOOKS = {path.stem: path.read_text(encoding="utf-8") for path in sorted((ROOT / "examples").glob("*.ipynb"))}
+CASES = [(name, "narrow") for name in NOTEBOOKS]
+CASES += [replicated(name, "real") for name, text in NOTEBOOKS.items() if "load_model" in text]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_each_cell_shows_something_and_nothing_warns(path, request, tmp_path):
-    notebook = nbformat.read(path, 4)
+@pytest.mark.parametrize(("name", "size"), CASES)
+def test_each_cell_shows_something_and_nothing_warns(name, size, on_model, tmp_path):
+    notebook = nbformat.reads(NOTEBOOKS[name], 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    if "load_model" in cells[0].source:
-        request.getfixturevalue("gpt2")
-    cells[0].source = re.sub(r"(?m)^(SEEDS|EXAMPLES) = \d+", r"\1 = 8", cells[0].source)
+    cells[0].source = re.sub(r"(?m)^(SEEDS|EXAMPLES) = \d+", r"\1 = 8", on_model(cells[0].source, size))
     NotebookClient(notebook, timeout=300, extra_arguments=["--HistoryManager.enabled=False"]).execute(cwd=tmp_path)
     outputs = [output for cell in cells for output in cell.outputs]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []

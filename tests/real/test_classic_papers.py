@@ -8,11 +8,12 @@ import pytest
 
 import lnf_lens as ll
 from support.commands import ROOT
+from support.marks import replicated
 
 NOTEBOOK = nbformat.read(ROOT / "examples/5_classic_papers.ipynb", 4)
 CELLS = [cell.source for cell in NOTEBOOK.cells if cell.cell_type == "code"]
 FULL_SIZE = 64
-SIZES = [32, pytest.param(FULL_SIZE, marks=pytest.mark.replicate)]
+SIZES = [32, replicated(FULL_SIZE)]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from lnf_lens.language.activations import residuals
 from lnf_lens.language.steering import Direction, Steer
 from support import tiny
 from support.commands import ROOT, read_csv
+from support.marks import replicated
 from support.oracle import Oracle
 
 GPT2 = "openai-community/gpt2"
@@ -28,7 +29,7 @@ def ranked(effects):
     return list(zip(summary["layer"], summary["head"], strict=True))
 
 
-@pytest.mark.parametrize(("count", "lengths"), [(4, 2), pytest.param(100, 11, marks=pytest.mark.replicate)])
+@pytest.mark.parametrize(("count", "lengths"), [(4, 2), replicated(100, 11)])
 def test_the_script_on_gpt2_equals_plain_hooks(count, lengths, gpt2, tmp_path):
     """One cell in 25 is checked: of 100 prompts, that covers every head and mode. LNF_LENS_EVERY_CELL=1 checks all."""
     data = tmp_path / "mine.csv"
@@ -69,10 +70,12 @@ def test_patching_finds_the_indirect_object_circuit(gpt2, indirect_objects):
     assert {(9, 9), *S_INHIBITION} <= set(order[:8]) and set(order[-2:]) == {(10, 7), (11, 10)}
 
 
+@pytest.mark.replicate
 def test_s_inhibition_heads_feed_the_name_movers_query(gpt2, indirect_objects):
     assert set(ranked(ll.sweep_paths(gpt2, indirect_objects, (9, 9), "q"))[:4]) == S_INHIBITION
 
 
+@pytest.mark.replicate
 def test_the_published_induction_heads(gpt2):
     scores = ll.induction_scores(gpt2)
     assert set(scores.top("induction")) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}

@@ -6,9 +6,12 @@ from scipy.stats import mannwhitneyu
 import lnf_lens as ll
 from lnf_lens.studies.probe.spare import predictions_and_ablations, score_predictors
 from support.commands import read_csv, run
+from support.marks import replicated
 
 
-@pytest.mark.parametrize(("function", "heads"), [("x1 ^ x2", 2), ("x1 ^ x2 & ~x3", 2), ("x1 & x2 | x3 & ~x4 & x5", 2)])
+@pytest.mark.parametrize(
+    ("function", "heads"), [("x1 ^ x2", 2), replicated("x1 ^ x2 & ~x3", 2), replicated("x1 & x2 | x3 & ~x4 & x5", 2)]
+)
 def test_all_three_experiments(function, heads, tmp_path, capsys):
     assert run("probe", "--function", function, "--seeds", 16, "--steps", 300, "--out", tmp_path) == 0
     printed = capsys.readouterr().out
@@ -39,6 +42,7 @@ def test_the_probe_beats_its_controls_on_a_held_out_function():
     assert auroc["usefulness"] > 0.9 and auroc["random"] == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.replicate
 def test_the_default_recipe_solves_the_three_bit_classes():
     classes = ll.atlas(3).to_frame().query("1 <= upper <= 2")
     solved = [ll.train(list(part["truth_table"]), heads, 64).margins > 0 for heads, part in classes.groupby("upper")]
