@@ -34,17 +34,20 @@ from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter, Model
 from lnf_lens.models.devices import OutOfMemory, memory_for
+from lnf_lens.models.rounding import NOISE_MULTIPLE
 from lnf_lens.prompts.prompts import Prompts
 
 Rows = Int[np.ndarray, " _row"]
 _ROWS_AT_ONCE = 2048
 _FLOAT_BYTES = 4
-_LEAST_BUDGET = 2**29
+_LEAST_BUDGET = 2**30
 _MOST_BUDGET = 2**32
+# A token before the first difference keeps only a key and a value, about this share of what a token that runs keeps.
+_PREFIX_SHARE = 1 / 16
 # More rows make no matrix product faster, unless the model is tiny.
 _ENOUGH_NUMBERS = 2**20
-# The mean log-probability may differ from the plain path's by this much, or by this many times its rounding.
-_TOLERANCE, _NOISE_MULTIPLE = 1e-4, 10
+# The mean log-probability may differ from the plain path's by this much, or by a multiple of its rounding.
+_TOLERANCE = 1e-4
 
 
 class RowsLeftOut(Warning):
@@ -186,7 +189,7 @@ class Task:
             while start < len(members):
                 fits = self._fitting(members[start:], runs, header_length)[:most]
                 # One run of the longest, since a batch that is cut into pieces runs frugally.
-                tokens = int(after[fits].max() + before[fits].max() / 8)
+                tokens = int(after[fits].max() + before[fits].max() * _PREFIX_SHARE)
                 batches.append(Batch(fits, header_length, tokens * _token_bytes(self.adapter)))
                 start += len(fits)
         return batches
@@ -196,8 +199,7 @@ class Task:
         before, after = self._extents
         rows = rows[: rows_at_once(self.adapter)]
         counts = np.arange(1, len(rows) + 1)
-        # A prefix's token keeps about an eighth as much as a token that runs.
-        cost = counts * (runs * after[rows] + np.maximum.accumulate(before[rows]) * runs / 8)
+        cost = counts * runs * (after[rows] + np.maximum.accumulate(before[rows]) * _PREFIX_SHARE)
         return rows[: max(1, int((cost <= rows_at_once(self.adapter)).sum()))]
 
     def results(self, label: str, worker: Worker, work: partial, shards: Sequence[Any]) -> Iterator[tuple[int, Arrays]]:
@@ -241,7 +243,7 @@ class Task:
                 return
             nudge_all = replace(NUDGE, tap=NUDGE.tap._replace(position="all"))
             nudged = _last_logprobs(plain.path.logits(plain.resolve([[nudge_all]], {})))
-        if not gap <= _NOISE_MULTIPLE * float((nudged - expected).abs().mean()):
+        if not gap <= NOISE_MULTIPLE * float((nudged - expected).abs().mean()):
             raise LensError(
                 f"this model's parts, called one by one, differ from the whole by {gap:.2g}, so it has no circuits"
             )

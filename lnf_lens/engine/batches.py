@@ -29,8 +29,11 @@ class Batch(NamedTuple):
     example_bytes: int = 0
 
 
-def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch]:
-    """The plan depends on the model's shape and the prompts alone, so a resumed run has the same shards."""
+def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool, pack_tokens: int = PACK_TOKENS) -> list[Batch]:
+    """The plan depends on the model's shape and the prompts alone, so a resumed run has the same shards.
+
+    `pack_tokens` is the most tokens that an example's variants run at once.
+    """
     threshold = adapter.rope_threshold
     if threshold is not None:
         for side in _sides(prompts):
@@ -52,7 +55,7 @@ def plan_batches(adapter: Adapter, prompts: Prompts, packed: bool) -> list[Batch
         size_class = np.log2(tails[rows]).round()
         for alike in np.split(rows, np.flatnonzero(np.diff(size_class)) + 1):
             longest = np.maximum.accumulate(lengths[alike] + tails[alike])
-            cost = _example_bytes(adapter, longest, header_length, tails[alike], packed)
+            cost = _example_bytes(adapter, longest, header_length, tails[alike], pack_tokens if packed else None)
             for span in _within_budget(cost, pairs[alike], budget):
                 batches.append(Batch(alike[span], header_length, int(cost[span].max())))
     return batches
@@ -123,11 +126,13 @@ def _within_budget(cost: np.ndarray, pairs: np.ndarray, budget: int) -> list[sli
     return spans
 
 
-def _example_bytes(adapter: Adapter, length: np.ndarray, header: int, tails: np.ndarray, packed: bool) -> np.ndarray:
+def _example_bytes(
+    adapter: Adapter, length: np.ndarray, header: int, tails: np.ndarray, pack_tokens: int | None
+) -> np.ndarray:
     """What one example keeps from its clean pass, and what one block needs for it at a time."""
-    own = length - header
+    own, packed = length - header, pack_tokens is not None
     kept = own * adapter.n_layers * (adapter.d_model + 2 * adapter.key_width) if packed else 0
-    queries = np.maximum(own, min(PACK_TOKENS, adapter.n_layers * adapter.n_heads + 1)) if packed else length
+    queries = np.maximum(own, min(pack_tokens or 0, adapter.n_layers * adapter.n_heads + 1)) if packed else length
     keys = length + queries if packed else length
     working = queries * (3 * adapter.d_mlp + 8 * adapter.d_model + 3 * adapter.n_heads * keys)
     logits = 0 if packed else (length + tails) * len(adapter.unembedding()[1])

@@ -1,6 +1,6 @@
 """The one place where activations are changed, on either path and in users' recipes.
 
-Nothing is changed in place, so gradients flow through every write.
+The model's own tensors are never changed in place, nor any that a gradient needs.
 """
 
 from collections import defaultdict
@@ -65,17 +65,18 @@ class Owned(NamedTuple):
 
 def apply_writes(activation: Tensor, layout: Layout, variants: Sequence[Owned]) -> Tensor:
     """The activation after every variant's writes. Those that differ only in their units and slots go in one step."""
+    given = activation
     for turn in zip_longest(*(variant.writes for variant in variants)):
         alike = defaultdict(list)
         for variant, write in zip(variants, turn, strict=True):
             if write is not None:
                 alike[write.tap, write.change, write.onward].append((variant.slots, write))
         for group in alike.values():
-            activation = _apply_together(activation, layout, group)
+            activation = _apply_together(activation, layout, group, is_our_copy=activation is not given)
     return activation
 
 
-def _apply_together(activation: Tensor, layout: Layout, group: list[tuple[slice, Write]]) -> Tensor:
+def _apply_together(activation: Tensor, layout: Layout, group: list[tuple[slice, Write]], is_our_copy: bool) -> Tensor:
     tap, change, _, onward = group[0][1]
     if tap.site.unit == "head" and activation.ndim != 4:
         raise LensError(f"this model does not split layer {tap.layer}'s {tap.site.hook} into heads")
@@ -98,7 +99,9 @@ def _apply_together(activation: Tensor, layout: Layout, group: list[tuple[slice,
     if tap.site.unit:
         is_chosen = torch.from_numpy(chosen).to(activation.device)[index[1]]
         new = torch.where(is_chosen if old.ndim == 2 else is_chosen[..., None], new, old)
-    changed = by_slot.index_put(index, new)
+    # A new copy for each of a pack's variants would take time in the square of their count.
+    in_place = is_our_copy and not by_slot.requires_grad and not new.requires_grad
+    changed = by_slot.index_put_(index, new) if in_place else by_slot.index_put(index, new)
     return changed.transpose(1, 2) if tap.site == PATTERN else changed
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from lnf_lens.engine.batches import Batch
+from lnf_lens.engine.batches import Batch, plan_batches
 from lnf_lens.engine.decoding import decode
 from lnf_lens.engine.engine import Engine
 from lnf_lens.engine.pieces import in_pieces
@@ -30,6 +30,8 @@ def continuations(
     if engine.plain_because or crosses_threshold:
         ids = _by_the_models_own_generate(adapter, prompts, tokens, recipes)
     else:
+        # Decoding runs one token an example at a time, so far more examples fit than in a sweep.
+        engine.plan = plan_batches(adapter, prompts, packed=True, pack_tokens=1)
         task = partial(decode, tokens, model.tokenizer.eos_token_id)
         ids = engine.per_example("generating", task)["tokens"].astype(int).tolist()
     return [model.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
