@@ -14,6 +14,7 @@ _HOMES = {
     "interventions.paths": ["sweep_paths"],
     "interventions.reading": ["activations", "direct_effects"],
     "interventions.lens": ["logit_lens"],
+    "interventions.subspace": ["fit_subspace", "Subspace"],
     "interventions.curve": ["ablation_curve"],
     "interventions.joint": ["intervene", "ablate_sets", "score"],
     "interventions.edges": ["edge_table", "attention_row"],

@@ -23,6 +23,8 @@ from lnf_lens.interventions.lens import logit_lens as logit_lens
 from lnf_lens.interventions.paths import sweep_paths as sweep_paths
 from lnf_lens.interventions.reading import activations as activations
 from lnf_lens.interventions.reading import direct_effects as direct_effects
+from lnf_lens.interventions.subspace import Subspace as Subspace
+from lnf_lens.interventions.subspace import fit_subspace as fit_subspace
 from lnf_lens.interventions.sweep import sweep_heads as sweep_heads
 from lnf_lens.interventions.sweep import sweep_layers as sweep_layers
 from lnf_lens.interventions.sweep import sweep_neurons as sweep_neurons

@@ -10,3 +10,5 @@ TASKS = ("active_to_passive", "passive_to_active", "same_verb")
 STYLES = ("few_shot", "zero_shot", "chat")
 PREFIXES = ("fixed", "generated")
 PARTS = ("behaviour", "heads", "circuit", "induction", "probes", "steering")
+# The last two take minutes, so they run on request.
+ALL_PARTS = (*PARTS, "route", "feature")

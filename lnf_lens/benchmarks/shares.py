@@ -87,3 +87,13 @@ def options(name: str) -> Rows:
     best = {case: min(turn[case] for turn in turns) for case in cases}
     for case, taken in best.items():
         yield {"sweep": case, "seconds": taken, "times logprob's": taken / best["logprob"]}
+
+
+def subspace(name: str) -> Rows:
+    """20 steps of `fit_subspace` on 40 few-shot prompts, against the same steps in whole forward passes."""
+    model = ll.load_model(name)
+    prompts = ll.tense_prompts(model, examples=40, same_length=True)
+    for position in ("source", "last"):
+        fit = partial(ll.fit_subspace, model, prompts, model.cfg.n_layers // 2, position, steps=20)
+        ours, whole = seconds(fit), seconds(partial(fit, fast=False))
+        yield {"position": position, "seconds": ours, "whole passes": whole, "speed-up": whole / ours}

@@ -11,7 +11,7 @@ from lnf_lens.cli.options import choices
 _HOMES = {
     **dict.fromkeys(("sweep", "peers", "memory", "tense"), "sweep"),
     **dict.fromkeys(("circuit_speed", "circuit_size"), "circuits"),
-    **dict.fromkeys(("shares", "options"), "shares"),
+    **dict.fromkeys(("shares", "options", "subspace"), "shares"),
     **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
     **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
     **dict.fromkeys(("large", "storage"), "large"),

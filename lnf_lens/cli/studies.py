@@ -8,7 +8,7 @@ from typer import Option
 import lnf_lens as ll
 from lnf_lens import limits
 from lnf_lens.boolean.training.recipe import RECIPES
-from lnf_lens.choices import DTYPES, PARTS, PREFIXES, STYLES, TASKS
+from lnf_lens.choices import ALL_PARTS, DTYPES, PARTS, PREFIXES, STYLES, TASKS
 from lnf_lens.cli import options as shared
 from lnf_lens.cli.options import choice, choices, given
 
@@ -39,7 +39,9 @@ def probe(
 
 def tense(
     model: Annotated[str, Option(help="A hub name or a local folder.")],
-    parts: Annotated[str | None, Option(help=f"Any of {', '.join(PARTS)}, with commas. Default: all.")] = None,
+    parts: Annotated[
+        str | None, Option(help=f"Any of {', '.join(ALL_PARTS)}, with commas. Default: the first six.")
+    ] = None,
     task: shared.Task = None,
     style: shared.Style = None,
     prefix: Annotated[str | None, Option(help="fixed (the default), or the model's own generated paraphrase.")] = None,
@@ -57,7 +59,7 @@ def tense(
     scheduler: shared.Scheduler = None,
 ) -> None:
     """How does a model carry a sentence's tense into its paraphrase?"""
-    chosen = choices("part", parts, PARTS) or PARTS
+    chosen = choices("part", parts, ALL_PARTS) or PARTS
     settings = given(task=choice("task", task, TASKS), style=choice("style", style, STYLES), examples=examples)
     settings |= given(prefix=choice("prefix", prefix, PREFIXES), layers=shared.layer_list(layers), seed=seed)
     loading = given(
@@ -67,10 +69,10 @@ def tense(
         revision=revision,
     )
     if sentences:
-        from lnf_lens.language.sentences import read_pairs
+        from lnf_lens.language.corpus import read_corpus
 
         # A faulty file shows before the model downloads.
-        read_pairs(sentences, settings.get("task", TASKS[0]))
+        read_corpus(sentences, settings.get("task", TASKS[0]))
     shared.make_job(out, overwrite, workers, scheduler, [model, sentences]).check("tense")
     study = ll.TenseStudy(ll.load_model(model, **loading), sentences=sentences, **settings)
     place = out or shared.default_place("tense", model, [study.identity(), sorted(chosen)])

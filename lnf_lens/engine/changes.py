@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lnf_lens.engine.layout import Layout
+from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.errors import LensError
 from lnf_lens.prompts.positions import Position
 from lnf_lens.prompts.prompts import Prompts
@@ -87,6 +88,19 @@ class Add(Set):
 
     def __call__(self, old: Tensor, cells: Cells) -> Tensor:
         return old + self._at(cells).to(old)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SetWithin(Set):
+    """Within the span of the orthonormal `basis`, the activation becomes `values`. The rest of it stays."""
+
+    basis: Float[Tensor, "width rank"]
+
+    def __call__(self, old: Tensor, cells: Cells) -> Tensor:
+        wide = at_least_float32(old)
+        basis = self.basis.to(wide)
+        difference = self._at(cells).to(wide) - wide
+        return (wide + difference @ basis @ basis.T).to(old.dtype)
 
 
 @dataclass(frozen=True, eq=False)

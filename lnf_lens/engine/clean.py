@@ -129,8 +129,12 @@ _shared: ContextVar[SharedPasses | None] = ContextVar("shared clean passes", def
 
 @contextmanager
 def sharing_clean_passes(store: SharedPasses) -> Iterator[None]:
-    """Inside, sweeps of the same prompts share one clean pass through `store`, within 2 GiB. The weights must stay."""
-    token = _shared.set(store)
+    """Inside, sweeps of the same prompts share one clean pass through `store`, within 2 GiB. The weights must stay.
+
+    Where passes are being shared already, that store goes on serving.
+    """
+    outer = _shared.get()
+    token = _shared.set(store if outer is None else outer)
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lnf_lens.engine.baselines import COUNTERFACTUAL, Baseline, Reader
-from lnf_lens.engine.changes import Add, Apply, Change, Cut, Set
+from lnf_lens.engine.changes import Add, Apply, Change, Cut, Set, SetWithin
 from lnf_lens.engine.layout import Readings, span_tokens, span_weights
 from lnf_lens.engine.sites import HEAD, PATTERN, VALUE, Tap
 from lnf_lens.engine.writes import Variant, Write
@@ -137,6 +137,23 @@ class Replace(AtOneTap):
 
     def label(self) -> dict[str, Any]:
         return self._label(self.baseline.mode)
+
+
+@dataclass(frozen=True, eq=False)
+class PatchSubspace(AtOneTap):
+    """Within the span of the orthonormal `basis`, the activation becomes the counterfactual's."""
+
+    basis: Float[Tensor, "width rank"]
+
+    def needs(self) -> Iterable[Need]:
+        return [Need(COUNTERFACTUAL, self.tap)]
+
+    def writes(self, supplies: Supplies) -> Variant:
+        values = supplies.values[Need(COUNTERFACTUAL, self.tap)]
+        return [Write(self.tap, SetWithin(values, self.tap.position, basis=self.basis))]
+
+    def label(self) -> dict[str, Any]:
+        return self._label("subspace")
 
 
 @dataclass(frozen=True)

@@ -206,10 +206,7 @@ class Engine:
         """
         size = len(self.prompts) * max(1, len(variants)) * len(metrics)
         check_range("examples × variants × metrics", size, 1, limits.EFFECTS)
-        edits = [edit for variant in variants for edit in variant]
-        prepared = self._prepare(edits)
-        if self.leaves_fast_path(variants, metrics, prepared):
-            prepared = self._prepare(edits)
+        prepared = self.check_paths(variants, metrics)
         # Where the counterfactual runs anyway, its metric comes almost free.
         with_counterfactual = with_counterfactual or restoring or COUNTERFACTUAL in prepared
         task = partial(_score, [[NUDGE], *variants], prepared, observe, with_counterfactual, restoring)
@@ -236,7 +233,13 @@ class Engine:
             observed=arrays,
         )
 
-    def leaves_fast_path(
+    def check_paths(self, variants: Variants, metrics: Sequence[Metric]) -> dict[Baseline, Baseline]:
+        """Choose the path for these variants, and give their baselines, prepared on that path."""
+        edits = [edit for variant in variants for edit in variant]
+        prepared = self._prepare(edits)
+        return self._prepare(edits) if self._leaves_fast_path(variants, metrics, prepared) else prepared
+
+    def _leaves_fast_path(
         self, variants: Variants, metrics: Sequence[Metric], prepared: dict[Baseline, Baseline]
     ) -> bool:
         """Compare the two paths on the longest prompt and another, and leave the fast one if they disagree."""

@@ -84,7 +84,7 @@ def score(
     """
     engine, chosen = Engine(model, prompts, fast), choose_metric(prompts, metric)
     variants = [[Resolved(recipe_writes(hooks, prompts))]]
-    engine.leaves_fast_path(variants, [chosen], {})
+    engine.check_paths(variants, [chosen])
     runner, scores = engine.runner([chosen]), []
     memory = memory_for("the scores of all these prompts, with any gradients", "score fewer prompts at a time")
     with engine.adapter.inference(gradients=torch.is_grad_enabled()), memory:

@@ -26,7 +26,9 @@ _OUTPUTS = {
     "tense": _study(
         "behaviour fixed_prefix generated heads heads_by_tense edges edges_by_example dissociation attention_rows "
         "concentration layers paths induction induction_on_tense induction_ablation probes probe_cosines "
-        "probe_transfer representation_cosines steering steered_sentences"
+        "probe_transfer representation_cosines steering steered_sentences steering_choice directions prompts lens "
+        "direct_effects route route_roles route_curve route_transfer route_prompts subspaces subspace_vectors",
+        "route.safetensors",
     ),
 }
 _LANGUAGE_ABLATION = _study("effects heads prompts", "effects.safetensors")

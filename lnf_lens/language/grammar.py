@@ -1,4 +1,4 @@
-"""English tense, with inflections from LemmInflect."""
+"""English verbs and nouns, with inflections from LemmInflect. Nothing here may run on another language."""
 
 import re
 from functools import cache
@@ -8,10 +8,15 @@ import lemminflect
 
 TENSES = ("past", "present")
 OTHER_TENSE = {"past": "present", "present": "past"}
+BE = ("was", "were", "is", "are")
+# A word of any language. "didn't" is one.
+WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)*")
+
 # Each finite auxiliary, with its tense and its form in the other tense (for "had" and "did", by number).
 _AUXILIARIES = {
     "was": ("past", "is"),
     "were": ("past", "are"),
+    "am": ("present", "was"),
     "is": ("present", "was"),
     "are": ("present", "were"),
     "has": ("present", "had"),
@@ -20,20 +25,46 @@ _AUXILIARIES = {
     "do": ("present", "did"),
 }
 _PAST_AUXILIARIES = {"had": "have", "did": "do"}
-BE = ("was", "were", "is", "are")
-_BEFORE_NON_FINITE = ("the", "a", "an", "to", "be", "been", "being", "will", "would", "can", "could", "should", "must")
-WORD = re.compile(r"[^\W\d_]+")
+_PAST_OF_MODAL = {"can": "could", "will": "would", "may": "might", "shall": "should"}
+_MODALS = {*_PAST_OF_MODAL, *_PAST_OF_MODAL.values(), "must"}
+_ODD_NEGATIVES = {"cannot": "can", "can't": "can", "won't": "will", "shan't": "shall"}
+_BEFORE_NON_FINITE = {"the", "a", "an", "to", "be", "been", "being", *_MODALS}
+# The forms of a verb that can follow each auxiliary, by Penn Treebank tag.
+_FOLLOWING = {"be": ("VBN", "VBG"), "have": ("VBN",), "do": ("VB",), **dict.fromkeys(_MODALS, ("VB",))}
+_ADVERBS = {"not", "never", "always", "often", "already", "just", "also", "still", "even", "all", "both", "then"}
+_FUNCTION_WORDS = """
+    the a an this that these those some any no every each my your his her its our their
+    i you he she it we they me him us them someone somebody something everyone who which what
+    by of to in on at for from with without as into over under near behind about after before
+    and or but because if when while so than there be been being
+"""
+_WITHOUT_CONTENT = {*_FUNCTION_WORDS.split(), *_ADVERBS, *_AUXILIARIES, *_PAST_AUXILIARIES, *_MODALS}
 
 
 @cache
+def inflections(lemma: str, tag: str) -> tuple[str, ...]:
+    """By Penn Treebank tag, such as VBD, VBN, VBZ or NNS. The usual spelling comes first."""
+    return lemminflect.getInflection(lemma, tag)
+
+
 def inflect(lemma: str, tag: str) -> str:
-    """By Penn Treebank tag: VBD, VBN, VBZ or NNS."""
-    return lemminflect.getInflection(lemma, tag)[0]
+    return inflections(lemma, tag)[0]
 
 
 @cache
+def verb_lemmas(word: str) -> tuple[str, ...]:
+    """Every verb that this could be a form of: "found" is of "find" and of "found"."""
+    return lemminflect.getLemma(word.lower(), upos="VERB")
+
+
 def lemma_of(verb: str) -> str:
-    return lemminflect.getLemma(verb.lower(), upos="VERB")[0]
+    return verb_lemmas(verb)[0]
+
+
+@cache
+def _dictionary_lemmas(word: str) -> dict[str, tuple[str, ...]]:
+    """By part of speech. A word that the dictionary lacks has none."""
+    return lemminflect.getAllLemmas(word)
 
 
 def is_plural(noun: str) -> bool:
@@ -50,6 +81,86 @@ def finite(lemma: str, tense: str, plural: bool) -> str:
     return lemma if tense == "present" and plural else inflect(lemma, "VBD" if tense == "past" else "VBZ")
 
 
+def plain_words(text: str) -> list[str]:
+    """In lower case, with "didn't" as "did" and "not", and without the "'s" of a possessive."""
+    words = []
+    for word in WORD.findall(text.lower().replace("’", "'")):
+        if word in _ODD_NEGATIVES or word.endswith("n't"):
+            words += [_ODD_NEGATIVES.get(word, word.removesuffix("n't")), "not"]
+        else:
+            words.append(word.removesuffix("'s"))
+    return words
+
+
+def content_words(text: str) -> list[set[str]]:
+    """Each noun, verb and adjective, as itself and the words that it could be a form of."""
+    words = [word for word in plain_words(text) if word not in _WITHOUT_CONTENT]
+    return [{word, *verb_lemmas(word)}.union(*_dictionary_lemmas(word).values()) for word in words]
+
+
+def is_mostly_english(text: str) -> bool:
+    words = plain_words(text)
+    known = [word for word in words if word in _WITHOUT_CONTENT or _dictionary_lemmas(word)]
+    return 2 * len(known) >= len(words)
+
+
+def are_past_and_present(past: str, present: str) -> bool:
+    """Whether these are one verb in the two tenses, as "could not" and "cannot" are."""
+    (past_verb, *past_rest), (present_verb, *present_rest) = plain_words(past) or [""], plain_words(present) or [""]
+    if past_rest != present_rest or not past_verb:
+        return False
+    if present_verb in _PAST_OF_MODAL and past_verb == _PAST_OF_MODAL[present_verb]:
+        return True
+    return any(
+        past_verb in inflections(lemma, "VBD") and present_verb in _present_forms(lemma)
+        for lemma in verb_lemmas(present_verb)
+    )
+
+
+def _present_forms(lemma: str) -> set[str]:
+    return {lemma, *inflections(lemma, "VBZ"), *inflections(lemma, "VBP")}
+
+
+class VerbPhrase(NamedTuple):
+    """`lemma` is the main verb's: "fix" in "has not been fixed". The number is "unknown" where the verb hides it."""
+
+    lemma: str
+    number: str
+    voice: str
+
+
+def verb_phrase(subject: str, present: str) -> VerbPhrase:
+    """`present` is a sentence in the present, from its tensed verb on."""
+    tensed, *later = plain_words(present)
+    lemma, is_passive = tensed if tensed in _MODALS else lemma_of(tensed), False
+    for word in later:
+        if word in _ADVERBS or (word.endswith("ly") and "ADV" in _dictionary_lemmas(word)):
+            continue
+        following = _verb_after(lemma, word)
+        if following is None:
+            break
+        is_passive = lemma == "be" and word in inflections(following, "VBN")
+        lemma = following
+    if tensed in _MODALS or plain_words(subject)[-1:] in (["i"], ["you"]):
+        number = "unknown"
+    else:
+        number = "singular" if tensed in inflections(lemma_of(tensed), "VBZ") else "plural"
+    return VerbPhrase(lemma, number, "passive" if is_passive else "active")
+
+
+def _verb_after(auxiliary: str, word: str) -> str | None:
+    """The lemma of `word`, if it is a form that can follow this auxiliary."""
+    if word in _WITHOUT_CONTENT and word not in ("be", "been", "being", "have", "had", "do"):
+        return None
+    for tag in _FOLLOWING.get(auxiliary, ()):
+        # Any word can pass for the bare form of a verb that the dictionary lacks.
+        lemmas = _dictionary_lemmas(word).get("VERB", ()) if tag == "VB" else verb_lemmas(word)
+        for lemma in lemmas:
+            if word in inflections(lemma, tag):
+                return lemma
+    return None
+
+
 class TensedVerb(NamedTuple):
     start: int
     word: str
@@ -59,17 +170,28 @@ class TensedVerb(NamedTuple):
 
 def find_tensed_verb(text: str, lemma: str) -> TensedVerb | None:
     """The first finite auxiliary or finite form of `lemma`. Other verbs can't be told from nouns without a parser."""
-    previous = ""
-    for match in WORD.finditer(text):
-        word = match[0].lower()
-        if previous not in _BEFORE_NON_FINITE:
-            if word in _AUXILIARIES:
-                return TensedVerb(match.start(), match[0], *_AUXILIARIES[word])
-            own = _PAST_AUXILIARIES.get(word, lemma)
-            if word == inflect(own, "VBD") != own:
-                plural = previous in ("they", "we", "you", "i") or (bool(previous) and is_plural(previous))
-                return TensedVerb(match.start(), match[0], "past", finite(own, "present", plural))
-            if word in (inflect(own, "VBZ"), own) and word != inflect(own, "VBD"):
-                return TensedVerb(match.start(), match[0], "present", inflect(own, "VBD"))
-        previous = word
+    matches = list(WORD.finditer(text))
+    words = [plain_words(match[0])[0] for match in matches]
+    for match, previous, word, following in zip(matches, ["", *words], words, [*words[1:], ""], strict=False):
+        # "The box carried by the nurse" has no tense.
+        if previous in _BEFORE_NON_FINITE or (following == "by" and word in inflections(lemma, "VBN")):
+            continue
+        if found := _tense_of(word, previous, lemma):
+            tense, other_form = found
+            negation = match[0][len(word) :] if match[0].lower().startswith(f"{word}n") else ""
+            return TensedVerb(match.start(), match[0], tense, other_form + negation)
+        if word in _MODALS:
+            return None
     return None
+
+
+def _tense_of(word: str, previous: str, lemma: str) -> tuple[str, str] | None:
+    """A finite word's tense, and its form in the other."""
+    if word in _AUXILIARIES:
+        return _AUXILIARIES[word]
+    own = _PAST_AUXILIARIES.get(word, lemma)
+    is_past, is_present = word in inflections(own, "VBD"), word in (inflect(own, "VBZ"), own)
+    if is_past and not is_present:
+        plural = previous in ("they", "we", "you", "i") or (bool(previous) and is_plural(previous))
+        return "past", finite(own, "present", plural)
+    return ("present", inflect(own, "VBD")) if is_present and not is_past else None

@@ -41,6 +41,15 @@ VERBS = _pairs("""
 """)
 # Only the few-shot examples use these.
 EXAMPLE_VERBS = _pairs("inspect kitchen  grow flower  post notice  meet guest")
+EXAMPLE_SUBJECTS = ("cook", "guide", "clerk", "host")
+EXAMPLE_PERSON_VERBS = ("greet", "warn", "pay", "tease")
+# Verbs that one person does to another, so that either voice makes sense.
+PERSON_VERBS = """
+    accuse admire advise arrest attack avoid beat bite blame bother call carry catch challenge chase cheat comfort
+    criticize defend describe drag examine feed film follow grab guard help hire hug hunt ignore insult interview
+    invite judge kick kill kiss lift mock praise protect pull punch punish push question recruit rescue rob scare
+    search serve shoot stop support teach test thank threaten touch train treat visit watch
+""".split()  # noqa: SIM905
 SUBJECTS = """
     nurse pilot teacher farmer doctor student artist lawyer soldier driver worker writer
     officer manager neighbor engineer boy girl woman child singer player sailor scientist

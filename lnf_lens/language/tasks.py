@@ -1,19 +1,23 @@
 """Tense-transfer prompts: a sentence, then its paraphrase up to the tensed verb."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from lnf_lens import limits
 from lnf_lens.choices import STYLES, TASKS
 from lnf_lens.errors import LensError, check_choice, check_range
+from lnf_lens.language.corpus import Corpus, read_corpus
 from lnf_lens.language.grammar import OTHER_TENSE, TENSES, is_regular
-from lnf_lens.language.sentences import Pair, generate_pairs, read_pairs, worked_examples
+from lnf_lens.language.sentences import Pair, generate_pairs, worked_pairs
 from lnf_lens.models.adapter import Model
 from lnf_lens.prompts.prompts import Prompts
 
@@ -24,56 +28,77 @@ _REQUESTS = {
 }
 # For pairs of one length, so many more are drawn.
 _DRAWS_PER_EXAMPLE, _EXTRA_DRAWS = 8, 64
+_WORKED_EXAMPLES = 4
 Sentences: TypeAlias = str | Path | pd.DataFrame | None
 Example = tuple[Pair, str]
 
 
+class PairsLeftOut(Warning):
+    """Some of a file's pairs can't be put in both tenses."""
+
+
 @dataclass(frozen=True)
 class Task:
+    """A kind of prompt, of our sentences or of a user's `corpus`. A few-shot prompt shows some `worked` pairs."""
+
     name: str = TASKS[0]
     style: str = STYLES[0]
+    worked: tuple[Pair, ...] = ()
+    corpus: Corpus | None = None
+    seed: int = 0
 
-    def __post_init__(self) -> None:
-        check_choice("task", self.name, TASKS)
-        check_choice("style", self.style, STYLES)
+    @classmethod
+    def of(cls, name: str, style: str, seed: int = 0, sentences: Sentences = None) -> "Task":
+        check_choice("task", name, TASKS)
+        check_choice("style", style, STYLES)
+        check_range("seed", seed, 0, 2**63 - 1)
+        if sentences is None:
+            return cls(name, style, tuple(worked_pairs(name)), None, seed)
+        corpus = read_corpus(sentences, name)
+        # Examples are drawn from the start of this order, so those at its end are the least likely to be studied.
+        by_verb = {corpus.pairs[k].verb: corpus.pairs[k] for k in _shuffled(corpus, seed)}
+        if style == "few_shot" and len(by_verb) < 2:
+            raise LensError(
+                "a few-shot prompt takes its worked examples from your rows with other verbs, and these have one verb; "
+                "add rows, or choose the style zero_shot"
+            )
+        # With one to spare, for the examples that have a worked pair's own verb.
+        return cls(name, style, tuple(by_verb.values())[-_WORKED_EXAMPLES - 1 :], corpus, seed)
 
-    def examples(self, count: int, seed: int = 0, sentences: Sentences = None) -> tuple[list[Example], int]:
-        """Up to `count` (pair, tense) examples, the halves of a pair side by side, and the count of unusable pairs."""
+    def examples(self, count: int) -> list[Example]:
+        """Up to `count` (pair, tense) examples, with the halves of a pair side by side."""
         check_range("examples", count, 1, limits.EXAMPLES)
         wanted = math.ceil(count / 2)
-        if sentences is None:
-            pairs, unusable = generate_pairs(self.name, wanted, seed), 0
+        if self.corpus is None:
+            pairs = generate_pairs(self.name, wanted, self.seed)
         else:
-            pairs, unusable = read_pairs(sentences, self.name)
-            pairs = [pairs[k] for k in np.sort(np.random.default_rng(seed).permutation(len(pairs))[:wanted])]
-        return [(pair, tense) for pair in pairs for tense in TENSES][:count], unusable
+            pairs = [self.corpus.pairs[k] for k in np.sort(_shuffled(self.corpus, self.seed)[:wanted])]
+        return [(pair, tense) for pair in pairs for tense in TENSES][:count]
 
-    def _opening(self) -> str:
+    def _opening(self, verb: str) -> str:
         if self.style == "chat":
             return f"{_REQUESTS[self.name]}, and keep its meaning: "
-        shown = worked_examples(self.name) if self.style == "few_shot" else []
-        lines = [f"Sentence: {pair.source.text(t)}\nParaphrase: {pair.paraphrase.text(t)}\n\n" for pair, t in shown]
+        shown = [pair for pair in self.worked if pair.verb != verb and self.style == "few_shot"][-_WORKED_EXAMPLES:]
+        # Each tense is shown as often as the other.
+        shown += shown[-1:] * (len(shown) % 2)
+        lines = [
+            f"Sentence: {pair.source.text(tense)}\nParaphrase: {pair.paraphrase.text(tense)}\n\n"
+            for pair, tense in zip(shown, cycle(TENSES))
+        ]
         return "".join([*lines, "Sentence: "])
 
     def table(self, examples: Sequence[Example], until: str = "verb") -> pd.DataFrame:
         """A prompt table. The paraphrase stops at its "start", before its "verb", or "after" that verb."""
-        opening, groups, rows = self._opening(), dict[Pair, int](), []
+        groups, rows = dict[Pair, int](), []
         for pair, tense in examples:
-            other, source = OTHER_TENSE[tense], pair.source
+            other, opening = OTHER_TENSE[tense], self._opening(pair.verb)
             cells = self._cells(pair, tense, opening, until)
             counterfactual = {f"counterfactual_{k}": v for k, v in self._cells(pair, other, opening, until).items()}
             counterfactual["counterfactual"] = counterfactual.pop("counterfactual_prompt")
             answers = {"answer": pair.paraphrase.form(tense), "foil": pair.paraphrase.form(other)}
-            labels = {
-                "group": groups.setdefault(pair, len(groups)),
-                "tense": tense,
-                "verb": source.lemma,
-                "regular": is_regular(source.lemma),
-                "number": "plural" if source.plural else "singular",
-                "voice": "passive" if source.passive else "active",
-                "sentence": source.text(tense),
-            }
-            rows.append(cells | (answers if until == "verb" else {"answer": "the"}) | counterfactual | labels)
+            own_labels = {"group": groups.setdefault(pair, len(groups)), "tense": tense, "verb": pair.verb}
+            own_labels |= _grammar_labels(pair) | {"sentence": pair.source.text(tense)}
+            rows.append(cells | (answers if until == "verb" else {"answer": "the"}) | counterfactual | own_labels)
         return pd.DataFrame(rows)
 
     def _cells(self, pair: Pair, tense: str, opening: str, until: str) -> dict[str, Any]:
@@ -94,33 +119,67 @@ class Task:
         table = self.table(examples, until)
         exact = self._spaced_exactly(table, examples, until)
         prompts = Prompts.from_frame(model, exact, chat=self.style == "chat", verbatim=True, **options)
-        return replace(_with_positions(prompts), counterfactual=_with_positions(prompts.paired()), texts=table)
+        own, other = (_with_positions(side, until) for side in (prompts, prompts.paired()))
+        return replace(own, counterfactual=other, texts=table)
 
     def _spaced_exactly(self, table: pd.DataFrame, examples: Sequence[Example], until: str) -> pd.DataFrame:
         """The sentences say whether a space stands before each answer, even after a quote or a number."""
         exact = table.copy()
         for name in table.filter(like="reply_start"):
             exact[name] = table[name].str.rstrip(" ")
-        if until == "verb":
-            gaps = [" " if pair.paraphrase.before.endswith(" ") else "" for pair, _ in examples]
-        else:
-            gaps = ["" if (until, self.style) == ("start", "chat") else " "] * len(examples)
+        label = "" if self.style == "chat" else "Paraphrase: "
+        before = [label + (pair.paraphrase.before if until == "verb" else "") for pair, _ in examples]
+        gaps = [" " if until == "after" or text.endswith(" ") else "" for text in before]
         for name in table.filter(["answer", "foil"]):
             exact[name] = [gap + word for gap, word in zip(gaps, table[name], strict=True)]
         return exact
 
 
-def _with_positions(prompts: Prompts) -> Prompts:
+def _shuffled(corpus: Corpus, seed: int) -> Int[np.ndarray, " pair"]:
+    return np.random.default_rng(seed).permutation(len(corpus.pairs))
+
+
+def _grammar_labels(pair: Pair) -> dict[str, Any]:
+    if not pair.is_english:
+        return {"regular": None, "number": "unknown", "voice": "unknown"}
+    phrase = pair.source.phrase
+    return {"regular": is_regular(pair.verb), "number": phrase.number, "voice": phrase.voice}
+
+
+def _with_positions(prompts: Prompts, until: str) -> Prompts:
     verb_start = prompts.index_of("source[0]")
     verb_stop = prompts.index_of("source[-1]") + 1
-    reaches_new_verb = "gen_verb" in prompts.span_names
-    new_verb_start = prompts.index_of("gen_verb") if reaches_new_verb else prompts.lengths
-    return (
+    sentence_stop = prompts.index_of("src_sentence[-1]") + 1
+    new_verb_start = prompts.index_of("gen_verb") if until == "after" else prompts.lengths
+    prompts = (
         prompts.with_span("src_verb_tok", verb_start, verb_stop)
         .with_span("pre_verb_src", verb_start - 1, verb_start)
         .with_span("after_src_verb", verb_stop, new_verb_start - 1)
         .with_span("pre_verb_gen", new_verb_start - 1, new_verb_start)
     )
+    has_both_halves = ((verb_stop < sentence_stop) & (sentence_stop < new_verb_start - 1)).all()
+    if until != "verb" or not has_both_halves:
+        return prompts
+    prompts = prompts.with_span("rest_of_source", verb_stop, sentence_stop)
+    return prompts.with_span("paraphrase", sentence_stop, new_verb_start - 1)
+
+
+def labels(prompts: Prompts) -> pd.DataFrame:
+    """Each tense prompt's group, tense, verb, regularity, number, voice and sentence."""
+    assert prompts.columns is not None
+    return prompts.columns
+
+
+def of_one_length(prompts: Prompts) -> Int[np.ndarray, " row"]:
+    """The rows that have as many tokens as their counterfactuals."""
+    return np.flatnonzero(prompts.lengths == prompts.paired().lengths)
+
+
+def drawn_for_one_length(model: Model, task: Task, examples: int, **options: Any) -> Prompts:
+    """So many prompts that, as a rule, `examples` of them are `of_one_length`."""
+    check_range("examples", examples, 1, limits.EXAMPLES)
+    draws = min(_DRAWS_PER_EXAMPLE * examples + _EXTRA_DRAWS, limits.EXAMPLES)
+    return task.prompts(model, task.examples(draws), **options)
 
 
 def tense_prompts(
@@ -139,18 +198,21 @@ def tense_prompts(
     """Past and present minimal pairs, each half the other's counterfactual, with the other tense as the foil.
 
     The positions are `src_verb_tok` (also the `source`), `pre_verb_src`, `src_sentence`, `after_src_verb` (up to the
-    last token) and `pre_verb_gen` (the last). `sentences` is your own table, or a Prime-LM file. `system` and
-    `template_options` are for the chat style, as in `Prompts.from_frame`. `same_length` draws only pairs whose
-    halves have as many tokens, as circuits need.
+    last token), its two halves `rest_of_source` and `paraphrase`, and `pre_verb_gen` (the last). `sentences` is your
+    own table, or a Prime-LM file, and then supplies the worked examples too. `system` and `template_options` are for
+    the chat style, as in `Prompts.from_frame`. `same_length` draws only pairs whose halves have as many tokens, as
+    circuits need.
+
+    >>> ll.tense_prompts(lm, "passive_to_active", examples=40).show(2)
     """
-    chosen = Task(task, style)
+    chosen = Task.of(task, style, seed, sentences)
+    if chosen.corpus and chosen.corpus.left_out:
+        warnings.warn(chosen.corpus.counts_sentence(), PairsLeftOut, stacklevel=2)
     options: dict[str, Any] = {"prepend_bos": prepend_bos, "system": system, "template_options": template_options}
-    check_range("examples", examples, 1, limits.EXAMPLES)
-    count = min(_DRAWS_PER_EXAMPLE * examples + _EXTRA_DRAWS, limits.EXAMPLES) if same_length else examples
-    prompts = chosen.prompts(model, chosen.examples(count, seed, sentences)[0], **options)
     if not same_length:
-        return prompts
-    alike = np.flatnonzero(prompts.lengths == prompts.paired().lengths)[:examples]
-    if len(alike) < (1 if sentences is not None else examples):
+        return chosen.prompts(model, chosen.examples(examples), **options)
+    prompts = drawn_for_one_length(model, chosen, examples, **options)
+    alike = of_one_length(prompts)[:examples]
+    if len(alike) < (examples if sentences is None else 1):
         raise LensError(f"only {len(alike)} of {len(prompts)} tense prompts have as many tokens in the other tense")
     return prompts.take(alike)

@@ -1,16 +1,21 @@
 """Where the tense travels, and what hands it to the writer head."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from lnf_lens.engine.edits import WHOLE_LAYER
+from lnf_lens.engine.parts import Head
 from lnf_lens.interventions.effects import Effects
 from lnf_lens.interventions.paths import sweep_paths
 from lnf_lens.interventions.sweep import sweep_layers
+from lnf_lens.report import figures
 from lnf_lens.report.display import head_name, with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting
+from lnf_lens.studies.tense.writer import Leader
 
 _POSITIONS = {
     "src_verb_tok": "the source verb",
@@ -19,62 +24,92 @@ _POSITIONS = {
 }
 _PATHS = [("q", "pre_verb_gen"), ("k", "src_verb_tok"), ("v", "src_verb_tok"), ("v", "after_src_verb")]
 _INPUTS = {"q": "query", "k": "key", "v": "value"}
+# With enough examples, every sender is tried on the first few, and only the largest on the others.
+_SCREENING_EXAMPLES, _FINALISTS, _LEAST_FOR_SCREENING = 12, 8, 48
 
 
 def circuit(setting: Setting) -> Study:
     """The layers and positions that carry the tense, and the paths into the writer head."""
-    model, prompts, writer, job = setting.model, setting.prompts, setting.writer, setting.job
     with setting.sharing():
-        layers = sweep_layers(
-            model, prompts, ["resid", "mlp"], layers=setting.layers, position=list(_POSITIONS), job=job
-        )
-        paths = {
-            (into, position): sweep_paths(model, prompts, writer, into, sender_position=position, job=job)
-            for into, position in (_PATHS if writer[0] else [])
-        }
+        return Study.join("", [_travel(setting), _feeding(setting)])
+
+
+def _travel(setting: Setting) -> Study:
+    options: dict[str, Any] = {"layers": setting.layers, "position": list(_POSITIONS), "job": setting.job}
+    layers = sweep_layers(setting.model, setting.prompts, ["resid", "mlp"], **options)
     summary = layers.summary()
-    travel = Section(
-        "Where does the tense travel?", [_stream_finding(summary), _mlp_finding(summary)], [layers.plot(3)]
-    )
-    feeding = Section(f"What feeds the writer, {head_name(writer)}?", ["It is in layer 0, so only the embeddings do."])
-    tables = {"layers": summary}
-    if paths:
-        tables["paths"] = pd.concat(each.summary().assign(into=k[0], sender_position=k[1]) for k, each in paths.items())
-        findings = [_hypothesis_finding(setting), *(_path_finding(*key, each) for key, each in paths.items())]
-        evidence = [each.plot(3).update_annotations(text=_path_name(*key)) for key, each in paths.items()]
-        feeding = Section(feeding.title, findings, list(evidence))
-    return Study("", [travel, feeding], tables)
+    findings = [
+        f"Patching the residual stream{setting.among_layers}, {_handover(layers)}.",
+        f"The stream's largest drops: {_peaks(summary, 'resid', 'layer')}.",
+        f"The MLPs that carry most: {_peaks(summary, 'mlp', 'MLP')}.",
+    ]
+    return Study("", [Section("Where does the tense travel?", findings, [layers.plot(3)])], {"layers": summary})
 
 
-def _drop(row: pd.Series) -> str:
-    return with_interval(row["drop"], row["low"], row["high"])
+def _handover(layers: Effects) -> str:
+    """The first layer at which the last token clearly carries more than the verb, after one where it carries less."""
+    at_verb, at_end = (layers.select(component="resid", position=name) for name in ("src_verb_tok", "pre_verb_gen"))
+    _, low, high = layers.sample.interval(at_end.drop - at_verb.drop)
+    numbers = at_end.variants["layer"].to_numpy()
+    ahead, behind = numbers[(low > 0) & (at_end.drop.mean(0) > 0)], numbers[high < 0]
+    if not len(ahead):
+        return "pre_verb_gen is never clearly ahead of the source verb"
+    if len(behind) and behind[0] < ahead[0]:
+        return f"pre_verb_gen has overtaken the source verb by layer {ahead[0]}"
+    return f"pre_verb_gen is ahead of the source verb at layer {ahead[0]}"
 
 
-def _stream_finding(summary: pd.DataFrame) -> str:
-    stream = summary[summary["component"] == "resid"]
-    drops = stream.pivot(index="layer", columns="position", values="drop")
-    ahead = drops.index[drops["pre_verb_gen"] > drops["src_verb_tok"]]
-    handover = (
-        f"pre_verb_gen overtakes the source verb at layer {ahead[0]}"
-        if len(ahead)
-        else "pre_verb_gen never overtakes the source verb"
-    )
-    peaks = (stream.loc[stream[stream["position"] == position]["drop"].idxmax()] for position in _POSITIONS)
-    listed = "; ".join(f"{_drop(row)} at {_POSITIONS[row['position']]} (layer {row['layer']})" for row in peaks)
-    return f"Patching the residual stream, {handover}. The largest drops are {listed}."
+def _peaks(summary: pd.DataFrame, component: str, name: str) -> str:
+    """For each position, the largest drop that can be told from zero."""
+    peaks = []
+    for position, words in _POSITIONS.items():
+        rows = summary[(summary["component"] == component) & (summary["position"] == position)]
+        real = rows[rows["significant"] & (rows["drop"] > 0)]
+        if real.empty:
+            peaks.append(f"at {words}, none that can be told from zero")
+            continue
+        row = real.loc[real["drop"].idxmax()]
+        peaks.append(f"at {words}, {name} {row['layer']} with {with_interval(row['drop'], row['low'], row['high'])}")
+    return "; ".join(peaks)
 
 
-def _mlp_finding(summary: pd.DataFrame) -> str:
-    mlps = summary[summary["component"] == "mlp"]
-    peaks = mlps.loc[mlps.groupby("position", sort=False)["drop"].idxmax()]
-    listed = "; ".join(
-        f"MLP {row['layer']} at {_POSITIONS[row['position']]}, {_drop(row)}" for _, row in peaks.iterrows()
-    )
-    return f"The MLPs that carry most: {listed}."
+def _feeding(setting: Setting) -> Study:
+    leader = Leader.of(setting.edges)
+    if not leader.is_writer:
+        return Study("", [Section("What feeds the writer?", [leader.sentence(setting.among_layers)])])
+    title = f"What feeds the writer, {head_name(leader.head)}?"
+    if leader.head[0] == 0:
+        return Study("", [Section(title, ["It is in layer 0, so only the embeddings do."])])
+    findings, evidence, tables = [_hypothesis_finding(setting, leader.head)], list[Any](), []
+    for into, position in _PATHS:
+        effects = _paths_into(setting, leader.head, into, position)
+        findings.append(_path_finding(into, position, effects))
+        summary = effects.summary().assign(into=into, sender_position=position, examples=len(effects.examples))
+        largest = summary.sort_values("drop", key=np.abs, ascending=False).head(_FINALISTS)
+        bars = figures.bars(largest, "sender", "drop", "drop in logit_diff")
+        evidence.append(bars.update_layout(title=_path_name(into, position)))
+        tables.append(summary)
+    if len(setting.prompts) >= _LEAST_FOR_SCREENING:
+        evidence.append(
+            f"Every earlier head and MLP was tried on {_SCREENING_EXAMPLES} examples. These are the {_FINALISTS} "
+            "largest there, measured on all the other examples."
+        )
+    return Study("", [Section(title, findings, evidence)], {"paths": pd.concat(tables)})
 
 
-def _hypothesis_finding(setting: Setting) -> str:
-    table, column = setting.edges, [setting.edges.heads.index(setting.writer)]
+def _paths_into(setting: Setting, writer: Head, into: str, position: str) -> Effects:
+    sweep = partial(sweep_paths, setting.model, head=writer, into=into, sender_position=position, job=setting.job)
+    prompts = setting.prompts
+    if len(prompts) < _LEAST_FOR_SCREENING:
+        return sweep(prompts)
+    screened = sweep(prompts.take(range(_SCREENING_EXAMPLES)))
+    largest = np.argsort(-np.abs(screened.drop).mean(0))[:_FINALISTS]
+    finalists = screened.variants["sender"].iloc[largest].tolist()
+    return sweep(prompts.take(range(_SCREENING_EXAMPLES, len(prompts))), senders=finalists)
+
+
+def _hypothesis_finding(setting: Setting, writer: Head) -> str:
+    table, column = setting.edges, [setting.edges.heads.index(writer)]
     parts = table.effects.sample.ratio(table.drops("edge_patch")[:, column], table.drops("patch")[:, column])
     share, low, high = np.concatenate(parts)
     if high < 0.5:
@@ -91,8 +126,7 @@ def _path_name(into: str, position: str) -> str:
 
 def _path_finding(into: str, position: str, effects: Effects) -> str:
     senders = [
-        f"{f'MLP {row.layer}' if row['head'] == WHOLE_LAYER else head_name((row.layer, row['head']))} "
-        f"({with_interval(row['drop'], row['low'], row['high'], '.3f')})"
+        f"{row['sender']} ({with_interval(row['drop'], row['low'], row['high'], '.3f')})"
         for _, row in effects.top(3).iterrows()
     ]
     return f"{_path_name(into, position)}: {', '.join(senders) or 'no sender can be told from zero'}."

@@ -1,35 +1,45 @@
 """Is the tense in a few coordinates or heads, or spread over many?"""
 
+from dataclasses import replace
+
+import numpy as np
 import pandas as pd
 
 from lnf_lens.language.activations import stream_and_heads
 from lnf_lens.language.probes import folds_by_group, held_out_from_best, rotated
-from lnf_lens.language.tasks import Task
+from lnf_lens.language.tasks import Example, Task, labels
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
-from lnf_lens.studies.tense.setting import Setting, labels
+from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting
 
-_FEATURES = {"tense": "past", "number": "plural", "voice": "passive"}
+_FEATURES = {"tense": ("past", "present"), "number": ("plural", "singular"), "voice": ("passive", "active")}
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _ENOUGH = 0.9
 
 
 def concentration(setting: Setting, layer: int) -> Study:
     """Zero-shot, at the source's full stop, which is the same token whatever the tense, number and voice."""
-    tasks = [Task(name, "zero_shot") for name in ("active_to_passive", "passive_to_active")]
-    examples = [example for task in tasks for example in task.examples(2 * setting.size, setting.seed)[0]]
-    prompts = tasks[0].prompts(setting.model, examples, "start")
+    title, examples = "Is it concentrated or distributed?", _in_both_voices(setting)
+    prompts = Task(style="zero_shot").prompts(setting.model, examples, "start")
     stream, heads = stream_and_heads(setting.model, prompts, "src_sentence[-1]", layer)
     units = {"coordinates": stream[..., None], "rotated coordinates": rotated(stream)[..., None], "heads": heads}
-    frame, rows = labels(prompts), []
-    for feature, value in _FEATURES.items():
+    frame, rows, left_out = labels(prompts), [], []
+    for feature, values in _FEATURES.items():
+        known = frame[feature].isin(values).to_numpy()
+        verbs, is_first = frame["verb"][known], (frame[feature][known] == values[0]).to_numpy()
+        folds = folds_by_group(verbs)
+        if not all(_has_enough(verbs[side], folds[side]) for side in (is_first, ~is_first)):
+            language = "" if feature == "tense" else "English "
+            need = f"{LEAST_VERBS} {language}verbs that are {values[0]}, and as many that are {values[1]}"
+            left_out.append(f"{feature.capitalize()} is left out: it needs {need}.")
+            continue
         for unit, x in units.items():
             counts = [count for count in _COUNTS if count <= x.shape[1]]
-            found = held_out_from_best(x, (frame[feature] == value).to_numpy(), folds_by_group(frame["verb"]), counts)
-            rows += [(feature, unit, k, *estimate(right, frame["verb"])) for k, right in found.items()]
+            found = held_out_from_best(x[known], is_first, folds, counts)
+            rows += [(feature, unit, k, *estimate(right, verbs)) for k, right in found.items()]
     table = pd.DataFrame(rows, columns=["feature", "unit", "best_k", "accuracy", "low", "high"])
     findings = [_finding(feature, layer, part) for feature, part in table.groupby("feature", sort=False)]
     plots = [
@@ -38,7 +48,22 @@ def concentration(setting: Setting, layer: int) -> Study:
         )
         for feature, part in table.groupby("feature", sort=False)
     ]
-    return Study("", [Section("Is it concentrated or distributed?", findings, list(plots))], {"concentration": table})
+    return Study("", [Section(title, findings + left_out, list(plots))], {"concentration": table})
+
+
+def _in_both_voices(setting: Setting) -> list[Example]:
+    """A user's paraphrases serve as sources too, since they are where the other voice is."""
+    if setting.has_own_sentences:
+        examples = setting.task.examples(2 * setting.size)
+        reversed_examples = [(replace(pair, source=pair.paraphrase), tense) for pair, tense in examples]
+        return examples + reversed_examples
+    tasks = [Task.of(name, "zero_shot", setting.seed) for name in ("active_to_passive", "passive_to_active")]
+    return [example for task in tasks for example in task.examples(2 * setting.size)]
+
+
+def _has_enough(verbs: pd.Series, folds: np.ndarray) -> bool:
+    """With two folds or more, every probe is trained on some of these examples."""
+    return verbs.nunique() >= LEAST_VERBS and len(set(folds)) > 1
 
 
 def _finding(feature: str, layer: int, table: pd.DataFrame) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens.interventions.edges import EdgeTable, attention_row
+from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.language.probes import folds_by_group
 from lnf_lens.report import figures
 from lnf_lens.report.display import head_name, with_interval
@@ -11,6 +12,7 @@ from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.setting import Setting
+from lnf_lens.studies.tense.writer import Leader
 
 _MODES = ["patch", "zero", "mean"]
 _ROW_EXAMPLES = 20
@@ -18,7 +20,7 @@ _ROW_EXAMPLES = 20
 
 def heads(setting: Setting) -> Study:
     """The heads that carry the tense, and how much of it they read from the source verb."""
-    table, writer = setting.edges, setting.writer
+    table, leader = setting.edges, Leader.of(setting.edges)
     effects = table.effects.select(mode=_MODES)
     edges = table.to_frame().assign(name=list(map(head_name, table.heads)), patch_drop=table.drops("patch").mean(0))
     reader = table.heads[int(edges["attention"].argmax())]
@@ -27,14 +29,18 @@ def heads(setting: Setting) -> Study:
     indices = [table.heads.index(head) for head in featured]
 
     by_tense = effects.summary(by="tense")
-    shown = by_tense.merge(edges.loc[indices, ["layer", "head"]])
+    with setting.sharing():
+        # logprob needs the whole vocabulary, which for every head would double the sweep's time.
+        metrics = ["logit_diff", "logprob"]
+        of_featured = sweep_heads(setting.model, setting.prompts, _MODES, metrics, heads=featured, job=setting.job)
+    shown = of_featured.summary(by="tense")
     shown = shown.pivot(index=["layer", "head", "metric"], columns=["mode", "tense"], values="drop").sort_index(axis=1)
     shown.columns = [f"{mode}, {tense}" for mode, tense in shown.columns]
     carriers = Section(
         "Which heads carry the tense?",
-        [_writer_finding(table, ranked.index[:3])],
+        [leader.sentence(setting.among_layers), *_writer_findings(table, leader, ranked.index[:3])],
         [
-            effects.select(metric="logit_diff").plot(),
+            effects.plot(),
             "Drops of the featured heads, by the source's tense:",
             shown.reset_index(),
         ],
@@ -44,7 +50,10 @@ def heads(setting: Setting) -> Study:
     histogram = per_example.merge(edges.loc[indices, ["layer", "head", "name"]])
     first = setting.prompts.take(range(min(_ROW_EXAMPLES, len(setting.prompts))))
     rows = [attention_row(setting.model, first, head, job=setting.job) for head in featured]
-    verdict, test = dissociation(table)
+    verdict, test = dissociation(table, setting.among_layers)
+    if not leader.is_writer:
+        verdict, test = "With no writer, there is no dissociation to test.", test[:0]
+    described = dict.fromkeys([leader.head, reader] if leader.is_writer else [reader])
     columns = [
         "name",
         "attention",
@@ -57,7 +66,7 @@ def heads(setting: Setting) -> Study:
     ]
     readers = Section(
         "Do they read it from the source verb?",
-        [verdict, *(_edge_finding(edges.iloc[table.heads.index(head)]) for head in dict.fromkeys([writer, reader]))],
+        [verdict, *(_edge_finding(edges.iloc[table.heads.index(head)]) for head in described)],
         [
             table.plot("patch_drop"),
             pd.concat([ranked.head(6), edges.nlargest(3, "attention")]).drop_duplicates("name")[columns],
@@ -72,18 +81,21 @@ def heads(setting: Setting) -> Study:
     return Study("", [carriers, readers], tables)
 
 
-def _writer_finding(table: EdgeTable, top: pd.Index) -> str:
+def _writer_findings(table: EdgeTable, leader: Leader, top: pd.Index) -> list[str]:
+    if not leader.is_writer:
+        return []
+
     def drop(mode: str, index: int) -> str:
         return with_interval(*estimate(table.drops(mode)[:, index], table.effects.examples["group"]))
 
     others = " and ".join(f"{head_name(table.heads[k])} ({drop('patch', k)})" for k in top[1:])
     most_zero = int(table.drops("zero").mean(0).argmax())
-    return (
-        f"The writer is {head_name(table.heads[top[0]])}: patching it from the opposite tense lowers the logit "
+    return [
+        f"Patching it from the opposite tense lowers the logit "
         f"difference by {drop('patch', top[0])}, zeroing it by {drop('zero', top[0])} and mean-ablating it by "
         f"{drop('mean', top[0])}. Next come {others or 'no others'}. Zero ablation alone would pick "
         f"{head_name(table.heads[most_zero])}, whose patch drop is {drop('patch', most_zero)}."
-    )
+    ]
 
 
 def _edge_finding(row: pd.Series) -> str:
@@ -98,7 +110,7 @@ def _edge_finding(row: pd.Series) -> str:
     )
 
 
-def dissociation(table: EdgeTable) -> tuple[str, pd.DataFrame]:
+def dissociation(table: EdgeTable, among_layers: str = "") -> tuple[str, pd.DataFrame]:
     """Choose the top-attention and top-patching heads on half of the verbs, and compare them on the other half."""
     examples, patch = table.effects.examples, table.drops("patch")
     choosing = folds_by_group(examples["verb"], 2) == 0
@@ -110,12 +122,12 @@ def dissociation(table: EdgeTable) -> tuple[str, pd.DataFrame]:
     rows = [(*names, holds, "attention", *attention), (*names, holds, "patch drop", *effect)]
     test = pd.DataFrame(rows, columns=["reader", "writer", "holds", "quantity", "difference", "low", "high"])
     if reader == writer:
-        return (
-            f"The dissociation does not hold: {names[0]} leads in both attention and patching on half of the verbs.",
-            test,
-        )
+        leads = f"{names[0]} leads in both attention and patching on half of the verbs"
+        return f"The dissociation does not hold{among_layers}: {leads}.", test
+    is_refuted = attention[2] < 0 or effect[2] < 0
+    verdict = "holds" if holds else "does not hold" if is_refuted else "can't be settled on these examples"
     return (
-        f"The dissociation {'holds' if holds else 'does not hold'}: on held-out verbs, the top-attention head "
+        f"The dissociation {verdict}{among_layers}: on held-out verbs, the top-attention head "
         f"{names[0]} attends {with_interval(*attention)} more to the source verb than the top-patching head "
         f"{names[1]}, whose patch drop is {with_interval(*effect)} larger."
     ), test

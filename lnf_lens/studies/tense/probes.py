@@ -8,14 +8,14 @@ from threadpoolctl import threadpool_limits
 
 from lnf_lens.language.activations import residuals
 from lnf_lens.language.probes import Probe, cosine, folds_by_group, held_out, weight_similarity
-from lnf_lens.language.tasks import Sentences, Task
+from lnf_lens.language.tasks import Task, labels
 from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.concentration import concentration
-from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting, labels
+from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting
 
 _SITES = {"source verb": "src_verb_tok[-1]", "pre_verb_gen": "pre_verb_gen", "generated verb": "gen_verb[-1]"}
 _PIECES = {"first": "src_verb_tok[0]", "last": "src_verb_tok[-1]", "mean": "src_verb_tok"}
@@ -27,14 +27,16 @@ class _Data:
 
     streams: dict[str, np.ndarray]
     labels: pd.DataFrame
+    name: str
 
     @classmethod
-    def read(cls, setting: Setting, task: Task, sentences: Sentences) -> "_Data":
-        prompts = task.prompts(setting.model, task.examples(4 * setting.size, setting.seed, sentences)[0], "after")
+    def read(cls, setting: Setting, task: Task) -> "_Data":
+        prompts = task.prompts(setting.model, task.examples(4 * setting.size), "after")
         pieces = [side.marks("source").sum(1).numpy() for side in (prompts, prompts.paired())]
         frame = labels(prompts).assign(fewest_pieces=np.minimum(*pieces), most_pieces=np.maximum(*pieces))
-        wanted = [*_SITES.values(), *(_PIECES.values() if task.name == "same_verb" else [])]
-        return cls(residuals(setting.model, prompts, dict.fromkeys(wanted)), frame)
+        wanted = dict.fromkeys([*_SITES.values(), *_PIECES.values()])
+        name = "your sentences" if task.corpus else f"the {task.name.replace('_', '-')} task"
+        return cls(residuals(setting.model, prompts, wanted), frame, name)
 
     @property
     def past(self) -> np.ndarray:
@@ -58,9 +60,9 @@ class _Data:
 
 def probes(setting: Setting) -> Study:
     """How well linear probes read the tense at each layer, and whether they transfer between positions."""
-    own = same = _Data.read(setting, setting.task, setting.sentences)
-    if setting.task.name != "same_verb" or setting.sentences is not None:
-        same = _Data.read(setting, Task("same_verb", setting.task.style), None)
+    own = same = _Data.read(setting, setting.task)
+    if setting.task.name != "same_verb" and not setting.has_own_sentences:
+        same = _Data.read(setting, Task.of("same_verb", setting.task.style, setting.seed))
     middle = (setting.adapter.n_layers + 1) // 2
     # Thousands of small solves, which threads only slow down.
     with threadpool_limits(1, "blas"):
@@ -74,24 +76,29 @@ def probes(setting: Setting) -> Study:
 
 
 def _share(table: pd.DataFrame, **wanted: object) -> str:
-    rows = table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
-    if rows.empty:
-        return "not measured (too few verbs)"
-    row = rows.iloc[0]
+    row = table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)].iloc[0]
     return with_interval(row["accuracy"], row["low"], row["high"], ".0%")
 
 
 def _by_layer(data: _Data, middle: int) -> Study:
-    regular, shuffled = data.labels["regular"].to_numpy(), np.random.default_rng(0).permutation(data.past)
+    # Outside English, a verb is neither.
+    regular, irregular = (data.labels["regular"].isin([value]).to_numpy() for value in (True, False))
+    shuffled = np.random.default_rng(0).permutation(data.past)
     rows = []
     for site, position in _SITES.items():
         for layer, x in enumerate(data.streams[position]):
             rows.append((site, layer, "held-out verbs", *data.scored(held_out(x, data.past, data.folds))))
             rows.append((site, layer, "shuffled labels", *data.scored(held_out(x, shuffled, data.folds))))
-            if data.has_verbs(regular, ~regular):
-                rows.append((site, layer, "regular to irregular", *data.transfer(regular, x, ~regular, x)))
+            if data.has_verbs(regular, irregular):
+                rows.append((site, layer, "regular to irregular", *data.transfer(regular, x, irregular, x)))
     table = pd.DataFrame(rows, columns=["position", "layer", "test", "accuracy", "low", "high"])
     findings = [_site_finding(table[table["position"] == site], site, middle) for site in _SITES]
+    verbs = data.labels["verb"].nunique()
+    findings.insert(0, f"The probes use {len(data.labels):,} examples of {data.name}, with {verbs:,} verbs.")
+    if not data.has_verbs(regular, irregular):
+        findings.append(
+            f"Regular-to-irregular transfer is left out: it needs {LEAST_VERBS} English verbs of each kind."
+        )
     plots = [
         figures.lines(part, "layer", "accuracy", f"accuracy at {site}", "test")
         for site, part in table.groupby("position", sort=False)
@@ -101,16 +108,27 @@ def _by_layer(data: _Data, middle: int) -> Study:
 
 
 def _site_finding(table: pd.DataFrame, site: str, middle: int) -> str:
-    return (
+    finding = (
         f"At {site}, layer {middle}, a probe gets {_share(table, layer=middle, test='held-out verbs')} of held-out "
-        f"verbs right. The embedding alone gives {_share(table, layer=0, test='held-out verbs')}, shuffled labels "
-        f"{_share(table, layer=middle, test='shuffled labels')}, and regular-to-irregular transfer "
-        f"{_share(table, layer=middle, test='regular to irregular')}."
+        f"verbs right. The embedding alone gives {_share(table, layer=0, test='held-out verbs')}, and shuffled labels "
+        f"{_share(table, layer=middle, test='shuffled labels')}."
     )
+    if "regular to irregular" not in set(table["test"]):
+        return finding
+    return f"{finding} Regular-to-irregular transfer gives {_share(table, layer=middle, test='regular to irregular')}."
+
+
+def _with_another_verb(data: _Data) -> list[int]:
+    """For each example, the nearest earlier one in the same tense that has another verb."""
+    verbs, past, rows = data.labels["verb"].to_numpy(), data.past, []
+    for row in range(len(verbs)):
+        others = np.flatnonzero((verbs != verbs[row]) & (past == past[row]))
+        rows.append(int(others[np.searchsorted(others, row) - 1]))
+    return rows
 
 
 def _similarity(data: _Data, middle: int) -> Study:
-    weights, transfers, distances = [], [], []
+    weights, transfers, distances, another_verb = [], [], [], _with_another_verb(data)
     streams = zip(data.streams[_SITES["source verb"]], data.streams[_SITES["generated verb"]], strict=True)
     for layer, (source, generated) in enumerate(streams):
         splits = weight_similarity(source, generated, data.past, data.labels["verb"])
@@ -121,8 +139,7 @@ def _similarity(data: _Data, middle: int) -> Study:
         ):
             transfers.append((layer, name, *data.scored(held_out(one, data.past, data.folds, other))))
         centre = (source.mean(0) + generated.mean(0)) / 2
-        # Rolling by a whole pair gives another verb in the same tense.
-        for name, other in (("same example", generated), ("another verb", np.roll(generated, 2, axis=0))):
+        for name, other in (("same example", generated), ("another verb", generated[another_verb])):
             distances.append((layer, name, *data.scored(cosine(source - centre, other - centre))))
     weight, distance = (
         pd.DataFrame(rows, columns=["layer", "of", "cosine", "low", "high"]) for rows in (weights, distances)
@@ -134,12 +151,12 @@ def _similarity(data: _Data, middle: int) -> Study:
         if row.layer == middle
     }
     findings = [
-        f"On the same-verb task at layer {middle}, the source-verb and generated-verb probes have a cosine of "
+        f"On {data.name} at layer {middle}, the source-verb and generated-verb probes have a cosine of "
         f"{at['cosine']}, between a floor of {at['floor']} and a split-half ceiling of {at['ceiling']} (ranges over "
         f"splits). The source's probe gets {_share(transfer, layer=middle, test='source to generated')} right at the "
         f"generated verb, and the reverse {_share(transfer, layer=middle, test='generated to source')}.",
         f"The two verbs' centred representations have a cosine of {at['same example']}, against {at['another verb']} "
-        "for another verb in the same tense.",
+        "for an example with another source verb, in the same tense.",
     ]
     plots = [
         figures.lines(weight, "layer", "cosine", "cosine of the probes' weights", "of"),
@@ -155,10 +172,12 @@ def _pieces(data: _Data, middle: int) -> Study:
     title = "Do split verbs encode it the same way?"
     single, split = (data.labels["most_pieces"] == 1).to_numpy(), (data.labels["fewest_pieces"] > 1).to_numpy()
     if not data.has_verbs(single, split):
-        return Study("", [Section(title, ["Too few verbs are one token, or several, in both tenses to compare."])])
+        need = f"{LEAST_VERBS} verbs that are one token in both tenses, and as many that are several"
+        return Study("", [Section(title, [f"Left out on {data.name}: it needs {need}."])])
+    folds = folds_by_group(data.labels["verb"][single])
     rows = []
     for layer, whole in enumerate(data.streams[_PIECES["last"]]):
-        right = held_out(whole[single], data.past[single], data.folds[single])
+        right = held_out(whole[single], data.past[single], folds)
         rows.append((layer, "one-token verbs", *data.scored(right, single)))
         rows += [
             (layer, name, *data.transfer(single, whole, split, data.streams[at][layer])) for name, at in _PIECES.items()
@@ -166,9 +185,9 @@ def _pieces(data: _Data, middle: int) -> Study:
     table = pd.DataFrame(rows, columns=["layer", "piece", "accuracy", "low", "high"])
     shares = {name: _share(table, layer=middle, piece=name) for name in table["piece"].unique()}
     finding = (
-        f"A probe trained on one-token verbs at layer {middle} gets {shares['one-token verbs']} of held-out ones "
-        f"right. On {data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the last piece, "
-        f"{shares['first']} from the first and {shares['mean']} from their mean."
+        f"On {data.name}, a probe trained on one-token verbs at layer {middle} gets {shares['one-token verbs']} of "
+        f"held-out ones right. On {data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the "
+        f"last piece, {shares['first']} from the first and {shares['mean']} from their mean."
     )
     return Study(
         "",

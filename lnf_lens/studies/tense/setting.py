@@ -11,21 +11,30 @@ import pandas as pd
 from lnf_lens import limits
 from lnf_lens.choices import PREFIXES, STYLES, TASKS
 from lnf_lens.engine.clean import SharedPasses, sharing_clean_passes
-from lnf_lens.engine.parts import Head, check_layers
+from lnf_lens.engine.engine import Engine
+from lnf_lens.engine.fingerprint import fingerprint
+from lnf_lens.engine.metrics import NAMED
+from lnf_lens.engine.parts import check_layers
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.interventions.edges import EdgeTable, edge_table
 from lnf_lens.interventions.generate import continuations
 from lnf_lens.interventions.modes import Layers
 from lnf_lens.jobs.job import Job
-from lnf_lens.language.grammar import find_tensed_verb
-from lnf_lens.language.sentences import Clause, Pair
-from lnf_lens.language.tasks import Example, Sentences, Task
+from lnf_lens.language.paraphrases import PARAPHRASES, outcome, tensed_verb
+from lnf_lens.language.sentences import Clause
+from lnf_lens.language.tasks import Example, Sentences, Task, drawn_for_one_length, labels, of_one_length
 from lnf_lens.models.adapt import adapt
 from lnf_lens.models.adapter import Model
 from lnf_lens.prompts.prompts import Prompts
+from lnf_lens.statistics import estimate
 
-METRICS = ("logit_diff", "logprob")
 LEAST_VERBS = 4
+# The parts that try several things at each layer take this many, evenly spread, unless the user chose the layers.
+_SPREAD_LAYERS = 6
+
+
+class TooFewVerbs(LensError):
+    """A part can't use these sentences."""
 
 
 class Setting:
@@ -48,14 +57,33 @@ class Setting:
         """
         check_choice("prefix", prefix, PREFIXES)
         check_range("examples", examples, 2 * LEAST_VERBS, limits.TENSE_EXAMPLES)
-        self.model, self.task, self.prefix, self.seed, self.job = model, Task(task, style), prefix, seed, job or Job()
-        self.adapter, self.sentences, self.size = adapt(model), sentences, examples
-        self.layers = check_layers(self.adapter, layers)
-        self.examples, self.unusable_pairs = self.task.examples(examples, seed, sentences)
-        if (verbs := len({pair.source.lemma for pair, _ in self.examples})) < LEAST_VERBS:
+        self.model, self.prefix, self.seed, self.job = model, prefix, seed, job or Job()
+        self.adapter, self.task, self.size = adapt(model), Task.of(task, style, seed, sentences), examples
+        self.layers = sorted(check_layers(self.adapter, layers))
+        self.examples = self.task.examples(examples)
+        if (verbs := len({pair.verb for pair, _ in self.examples})) < LEAST_VERBS:
             raise LensError(f"the study splits by verb, so it needs {LEAST_VERBS} verbs; these sentences have {verbs}")
         self.fixed_prompts = self.task.prompts(model, self.examples)
         self._clean_passes: SharedPasses = {}
+
+    @property
+    def has_own_sentences(self) -> bool:
+        """Whether the sentences are the user's."""
+        return self.task.corpus is not None
+
+    @property
+    def spread_layers(self) -> list[int]:
+        """The layers that the user chose, or six that are spread over the model."""
+        if len(self.layers) < self.adapter.n_layers:
+            return self.layers
+        return np.unique(np.linspace(0, len(self.layers), _SPREAD_LAYERS, endpoint=False).astype(int)).tolist()
+
+    @property
+    def among_layers(self) -> str:
+        """Words that limit a finding to the layers swept, such as " in layers 2, 3". Empty if all of them were."""
+        if len(self.layers) == self.adapter.n_layers:
+            return ""
+        return f" in {'layer' if len(self.layers) == 1 else 'layers'} {', '.join(map(str, self.layers))}"
 
     def sharing(self) -> AbstractContextManager[None]:
         """Sweeps of `prompts` inside this use one clean pass."""
@@ -65,22 +93,21 @@ class Setting:
         """All that the results depend on, by which a saved run is recognised."""
         options = {"task": self.task.name, "style": self.task.style, "prefix": self.prefix, "layers": self.layers}
         data = {"examples": self.size, "seed": self.seed, "data": self.fixed_prompts.fingerprint()}
+        if self.task.corpus:
+            # Some parts draw more of the sentences than the fixed prompts hold.
+            data["sentences"] = fingerprint(self.task.corpus.pairs, self.task.corpus.counts_sentence())
         return options | data | adapt(self.model).identity()
 
     def paraphrases(self, examples: list[Example], open_prompts: Prompts, hooks: Any = ()) -> pd.DataFrame:
-        """The model's own paraphrase of each example, and the tense that we find in it."""
-        tokens = 6 + max(len(self.model.tokenizer.tokenize(pair.paraphrase.text(tense))) for pair, tense in examples)
+        """What the model writes after each example, and its `outcome`: a paraphrase's tense, or what else it is."""
+        sentences = (clause.text(tense) for pair, tense in examples for clause in (pair.source, pair.paraphrase))
+        tokens = 6 + max(len(self.model.tokenizer.tokenize(sentence)) for sentence in sentences)
         rows = []
         for (pair, tense), text in zip(examples, continuations(self.model, open_prompts, tokens, hooks), strict=True):
             line = text.strip().partition("\n")[0]
-            verb = find_tensed_verb(line, pair.source.lemma)
-            if verb is None:
-                outcome = "no tensed verb found" if line else "nothing generated"
-            else:
-                outcome = "kept" if verb.tense == tense else "changed"
-            copied = line.strip('"') == pair.source.text(tense)
-            rows.append((pair.source.text(tense), tense, pair.source.lemma, line, outcome, copied))
-        return pd.DataFrame(rows, columns=["sentence", "tense", "verb", "paraphrase", "outcome", "copied"])
+            rows.append((pair.source.text(tense), tense, pair.verb, line, outcome(line, pair, tense)))
+        table = pd.DataFrame(rows, columns=["sentence", "tense", "verb", "paraphrase", "outcome"])
+        return table.assign(copied=table["outcome"].str.startswith("copy"))
 
     @cached_property
     def generated(self) -> pd.DataFrame:
@@ -89,18 +116,22 @@ class Setting:
 
     @cached_property
     def studied_examples(self) -> list[Example]:
-        """The examples whose verb is studied. With generated prefixes, those where the model wrote a tensed verb."""
+        """The examples whose verb is studied. With generated prefixes, those that the model did paraphrase."""
         if self.prefix == "fixed":
             return self.examples
         examples = []
-        for (pair, tense), text in zip(self.examples, self.generated["paraphrase"], strict=True):
-            if (verb := find_tensed_verb(text, pair.source.lemma)) and verb.start:
+        for (pair, tense), row in zip(self.examples, self.generated.itertuples(), strict=True):
+            text = str(row.paraphrase)
+            verb = tensed_verb(text, pair) if row.outcome in PARAPHRASES else None
+            if verb and verb.start:
                 forms = (verb.word, verb.in_other_tense) if verb.tense == "past" else (verb.in_other_tense, verb.word)
-                examples.append(
-                    (Pair(pair.source, Clause(text[: verb.start], forms, text[verb.start + len(verb.word) :])), tense)
-                )
-        if len({pair.source.lemma for pair, _ in examples}) < LEAST_VERBS:
-            raise LensError(f"only {len(examples)} of the model's paraphrases have a tensed verb; use the fixed prefix")
+                ending = text[verb.start + len(verb.word) :]
+                examples.append((replace(pair, paraphrase=Clause(text[: verb.start], forms, (ending, ending))), tense))
+        if len({pair.verb for pair, _ in examples}) < LEAST_VERBS:
+            raise LensError(
+                f"only {len(examples)} of the model's {len(self.examples)} continuations are paraphrases with a tensed "
+                f"verb ({counted(self.generated['outcome'])}); use the fixed prefix"
+            )
         return examples
 
     @cached_property
@@ -114,20 +145,36 @@ class Setting:
         return replace(prompts, columns=labels(prompts).assign(group=groups))
 
     @cached_property
+    def even_prompts(self) -> Prompts:
+        """Prompts whose two tenses have as many tokens, for the parts `route` and `feature`."""
+        prompts = drawn_for_one_length(self.model, self.task, self.size) if self.prefix == "fixed" else self.prompts
+        return self.even(prompts)
+
+    def even(self, prompts: Prompts) -> Prompts:
+        """Up to the study's count of examples, among those that have as many tokens as their counterfactuals."""
+        rows = of_one_length(prompts)[: self.size]
+        if labels(prompts)["verb"].iloc[rows].nunique() < LEAST_VERBS:
+            raise TooFewVerbs(f"fewer than {LEAST_VERBS} of the words that change have as many tokens in both forms")
+        return prompts.take(rows)
+
+    @cached_property
     def edges(self) -> EdgeTable:
         """Every head in every mode, in one pass."""
         with self.sharing():
             return edge_table(
-                self.model, self.prompts, METRICS, layers=self.layers, also=("mean", "patch"), job=self.job
+                self.model, self.prompts, "logit_diff", layers=self.layers, also=("mean", "patch"), job=self.job
             )
 
-    @property
-    def writer(self) -> Head:
-        """The head whose opposite-tense patch does most."""
-        return self.edges.heads[int(np.argmax(self.edges.drops("patch").mean(0)))]
+    def gap(self, prompts: Prompts) -> tuple[float, float, float]:
+        """The whole effect, with its interval: how far logit_diff drops from the prompts to their counterfactuals."""
+        with self.sharing():
+            measured = Engine(self.model, prompts, job=self.job).measure(
+                [], [NAMED["logit_diff"]], with_counterfactual=True
+            )
+        assert measured.counterfactual is not None
+        return estimate(measured.clean["logit_diff"] - measured.counterfactual["logit_diff"], labels(prompts)["group"])
 
 
-def labels(prompts: Prompts) -> pd.DataFrame:
-    """Each tense prompt's group, tense, verb, regularity, number, voice and sentence."""
-    assert prompts.columns is not None
-    return prompts.columns
+def counted(outcomes: pd.Series) -> str:
+    """As in "copy: 80, other text: 3"."""
+    return ", ".join(f"{name}: {count}" for name, count in outcomes.value_counts().items()) or "none"

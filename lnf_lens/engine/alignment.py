@@ -1,0 +1,117 @@
+"""Learning the subspace whose patch acts as the counterfactual does (distributed alignment search, Geiger et al. 2023).
+
+Nothing below the patched layer or before the patched token depends on the basis. So each prompt's clean pass runs
+once, and a step runs only the tokens from the patch on, from that layer up.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lnf_lens.engine.baselines import COUNTERFACTUAL
+from lnf_lens.engine.batch_run import BatchRun
+from lnf_lens.engine.batches import Batch
+from lnf_lens.engine.changes import SetWithin
+from lnf_lens.engine.clean import SharedPasses, sharing_clean_passes
+from lnf_lens.engine.edits import PatchSubspace, Replace
+from lnf_lens.engine.engine import Engine, check_finite
+from lnf_lens.engine.metrics import NAMED
+from lnf_lens.engine.pieces import WAY_OUT
+from lnf_lens.engine.readout import CleanLogits
+from lnf_lens.engine.sites import Tap
+from lnf_lens.engine.writes import Variant, Write
+from lnf_lens.errors import LensError
+from lnf_lens.models.devices import memory_for
+from lnf_lens.progress import progress_bar
+
+Basis = Float[Tensor, "d_model rank"]
+PROMPTS_A_STEP = 8
+# Whose answer a subspace's patch is to give: the counterfactual's, or that of patching the whole stream at that place.
+MATCHES = ("counterfactual", "whole stream")
+# How far Adam's first and last steps move a unit vector.
+_STEP_LENGTHS = (1.0, 0.02)
+_METRIC = NAMED["logit_diff"]
+
+
+def random_basis(width: int, rank: int, seed: int) -> Basis:
+    return torch.linalg.qr(torch.randn(width, rank, generator=torch.Generator().manual_seed(seed))).Q
+
+
+def _both_ends(batch: BatchRun) -> dict[str, Tensor]:
+    return batch.score([], with_counterfactual=True)
+
+
+def _under(writes: Variant, batch: BatchRun) -> dict[str, Tensor]:
+    return batch.score([[write.take(batch.examples) for write in writes]])
+
+
+class Aligner:
+    """Fits subspaces on an engine's prompts. Its fits share their clean passes, so the weights must not change."""
+
+    def __init__(self, engine: Engine, tap: Tap, seed: int) -> None:
+        """The fast path is checked against the plain one at `tap`."""
+        self.engine, self._seed = engine, seed
+        self._passes: SharedPasses = {}
+        self._patched: dict[Tap, Tensor] = {}
+        trial = PatchSubspace(tap, None, random_basis(engine.adapter.d_model, 1, seed))
+        engine.check_paths([[trial]], [_METRIC])
+        with sharing_clean_passes(self._passes):
+            ends = engine.per_example("scoring", _both_ends, metrics=[_METRIC])
+        check_finite(ends, engine.adapter)
+        self._own, self._other = torch.from_numpy(ends[_METRIC.name]).unbind(1)
+        self._runner, random = engine.runner([_METRIC]), np.random.default_rng(seed)
+        self._batches = [
+            batch._replace(rows=rows)
+            for batch in engine.plan
+            for rows in np.array_split(random.permutation(batch.rows), math.ceil(len(batch.rows) / PROMPTS_A_STEP))
+        ]
+
+    def fit(self, tap: Tap, rank: int, steps: int, match: str, shuffled: bool = False) -> Basis:
+        """`match` is one of `MATCHES`. With `shuffled`, a random half of the prompts are to keep their own answer."""
+        adapter, random = self.engine.adapter, np.random.default_rng(self._seed)
+        keeps_its_answer = torch.from_numpy(random.permutation(len(self._own)) % 2 == 0) & shuffled
+        wanted_differences = self._other if match == "counterfactual" else self._under_whole_patch(tap)
+        targets = torch.where(keeps_its_answer, self._own, wanted_differences).sigmoid()
+        vectors = random_basis(adapter.d_model, rank, self._seed).requires_grad_()
+        optimiser = torch.optim.Adam([vectors], betas=(0.7, 0.9))
+        with sharing_clean_passes(self._passes), memory_for("one step of fitting a subspace", WAY_OUT):
+            (patch,) = self.engine.resolve([PatchSubspace(tap, None, vectors.detach())])
+            with adapter.inference(gradients=True), progress_bar("fitting a subspace", steps) as bar:
+                for length, batch in zip(np.linspace(*_STEP_LENGTHS, steps), self._in_turn(random), strict=False):
+                    optimiser.param_groups[0]["lr"] = length / math.sqrt(adapter.d_model)
+                    differences = self._logit_differences(patch, torch.linalg.qr(vectors).Q, batch)
+                    wanted = targets[batch.rows].to(differences)
+                    optimiser.zero_grad()
+                    torch.nn.functional.binary_cross_entropy_with_logits(differences, wanted).backward()
+                    optimiser.step()
+                    with torch.no_grad():
+                        vectors /= vectors.norm(dim=0)
+                    bar.update()
+        if not vectors.isfinite().all():
+            raise LensError(f"the gradient is not finite in {adapter.dtype}; try a wider dtype")
+        return torch.linalg.qr(vectors.detach()).Q
+
+    def _under_whole_patch(self, tap: Tap) -> Float[Tensor, " example"]:
+        if tap not in self._patched:
+            with sharing_clean_passes(self._passes):
+                whole = self.engine.resolve([Replace(tap, None, COUNTERFACTUAL)])
+                scores = self.engine.per_example("scoring", partial(_under, whole), metrics=[_METRIC])
+            self._patched[tap] = torch.from_numpy(scores[_METRIC.name][:, 1])
+        return self._patched[tap]
+
+    def _in_turn(self, random: np.random.Generator) -> Iterator[Batch]:
+        while True:
+            yield from (self._batches[k] for k in random.permutation(len(self._batches)))
+
+    def _logit_differences(self, patch: Write, basis: Basis, batch: Batch) -> Float[Tensor, " example"]:
+        run = self._runner.run(batch)
+        assert isinstance(patch.change, SetWithin)
+        write = patch._replace(change=replace(patch.change, basis=basis)).take(run.examples)
+        logits = run.path.logits([[write]])
+        return run.metrics_of(logits, CleanLogits(logits))[_METRIC.name][:, 0]
