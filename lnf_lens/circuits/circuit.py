@@ -264,8 +264,8 @@ class Circuit(Shown):
         sentences = [
             f"On {tested_on}, these {len(self):,} of {found.graph.path_count:,} paths explain {kl} of the KL between "
             f"the prompts and their counterfactuals. Their share of the gap in {found.metric} is {recovered}.",
-            f"As many of the largest estimates explain {rows['kl_explained']['estimates']:.0%} of the KL, and as many "
-            f"random connected paths {rows['kl_explained']['random']:.0%}.",
+            f"As many of the largest estimates explain {rows['kl_explained']['estimates']:z.0%} of the KL, and as many "
+            f"random connected paths {rows['kl_explained']['random']:z.0%}.",
         ]
         if not whole and np.isnan(ours["kl_explained_low"]):
             sentences.append("Those prompts are too few, or too unlike, for an interval, so the shares mean little.")

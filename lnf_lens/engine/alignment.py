@@ -5,7 +5,7 @@ once, and a step runs only the tokens from the patch on, from that layer up.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,7 @@ from lnf_lens.engine.changes import SetWithin
 from lnf_lens.engine.clean import SharedPasses, sharing_clean_passes
 from lnf_lens.engine.edits import PatchSubspace, Replace
 from lnf_lens.engine.engine import Engine, check_finite
+from lnf_lens.engine.layout import aligned, span_weights
 from lnf_lens.engine.metrics import NAMED
 from lnf_lens.engine.pieces import WAY_OUT
 from lnf_lens.engine.readout import CleanLogits
@@ -35,7 +36,8 @@ PROMPTS_A_STEP = 8
 # Whose answer a subspace's patch is to give: the counterfactual's, or that of patching the whole stream at that place.
 MATCHES = ("counterfactual", "whole stream")
 # How far Adam's first and last steps move a unit vector.
-_STEP_LENGTHS = (1.0, 0.02)
+_STEP_LENGTHS = (0.15, 0.01)
+_JUDGING_BATCHES = 3
 _METRIC = NAMED["logit_diff"]
 
 
@@ -74,25 +76,42 @@ class Aligner:
 
     def fit(self, tap: Tap, rank: int, steps: int, match: str, shuffled: bool = False) -> Basis:
         """`match` is one of `MATCHES`. With `shuffled`, a random half of the prompts are to keep their own answer."""
-        adapter, random = self.engine.adapter, np.random.default_rng(self._seed)
+        random = np.random.default_rng(self._seed)
         keeps_its_answer = torch.from_numpy(random.permutation(len(self._own)) % 2 == 0) & shuffled
-        wanted_differences = self._other if match == "counterfactual" else self._under_whole_patch(tap)
-        targets = torch.where(keeps_its_answer, self._own, wanted_differences).sigmoid()
-        vectors = random_basis(adapter.d_model, rank, self._seed).requires_grad_()
-        optimiser = torch.optim.Adam([vectors], betas=(0.7, 0.9))
+        wanted = self._other if match == "counterfactual" else self._under_whole_patch(tap)
+        targets = torch.where(keeps_its_answer, self._own, wanted)
         with sharing_clean_passes(self._passes), memory_for("one step of fitting a subspace", WAY_OUT):
-            (patch,) = self.engine.resolve([PatchSubspace(tap, None, vectors.detach())])
-            with adapter.inference(gradients=True), progress_bar("fitting a subspace", steps) as bar:
-                for length, batch in zip(np.linspace(*_STEP_LENGTHS, steps), self._in_turn(random), strict=False):
-                    optimiser.param_groups[0]["lr"] = length / math.sqrt(adapter.d_model)
-                    differences = self._logit_differences(patch, torch.linalg.qr(vectors).Q, batch)
-                    wanted = targets[batch.rows].to(differences)
-                    optimiser.zero_grad()
-                    torch.nn.functional.binary_cross_entropy_with_logits(differences, wanted).backward()
-                    optimiser.step()
-                    with torch.no_grad():
-                        vectors /= vectors.norm(dim=0)
-                    bar.update()
+            start = self._largest_differences(tap, rank)
+            (patch,) = self.engine.resolve([PatchSubspace(tap, None, start)])
+            loss = partial(self._loss, patch, targets)
+            end = self._descended(loss, start, steps, random)
+            # Where the prompts' effects are small and varied, the steps' noise can outweigh what they learn.
+            with self.engine.adapter.inference():
+                losses = [sum(loss(each, batch) for batch in self._batches[:_JUDGING_BATCHES]) for each in (start, end)]
+        return end if losses[1] < losses[0] else start
+
+    def _largest_differences(self, tap: Tap, rank: int) -> Basis:
+        """The directions in which the prompts differ most from their counterfactuals. Random ones fill any lack."""
+        own, other = self.engine.read([tap])[tap], self.engine.read_counterfactual([tap])[tap]
+        differences = (aligned(other, own.shape[1]) - own)[span_weights(self.engine.prompts, tap.position)].float()
+        principal = torch.linalg.svd(differences, full_matrices=False).Vh[:rank].T
+        filling = random_basis(len(principal), rank, self._seed)
+        return torch.linalg.qr(torch.cat([principal, filling], dim=1)[:, :rank]).Q
+
+    def _descended(
+        self, loss: Callable[[Basis, Batch], Tensor], start: Basis, steps: int, random: np.random.Generator
+    ) -> Basis:
+        adapter, vectors = self.engine.adapter, start.clone().contiguous().requires_grad_()
+        optimiser = torch.optim.Adam([vectors], betas=(0.7, 0.9))
+        with adapter.inference(gradients=True), progress_bar("fitting a subspace", steps) as bar:
+            for length, batch in zip(np.linspace(*_STEP_LENGTHS, steps), self._in_turn(random), strict=False):
+                optimiser.param_groups[0]["lr"] = length / math.sqrt(adapter.d_model)
+                optimiser.zero_grad()
+                loss(torch.linalg.qr(vectors).Q, batch).backward()
+                optimiser.step()
+                with torch.no_grad():
+                    vectors /= vectors.norm(dim=0)
+                bar.update()
         if not vectors.isfinite().all():
             raise LensError(f"the gradient is not finite in {adapter.dtype}; try a wider dtype")
         return torch.linalg.qr(vectors.detach()).Q
@@ -109,9 +128,11 @@ class Aligner:
         while True:
             yield from (self._batches[k] for k in random.permutation(len(self._batches)))
 
-    def _logit_differences(self, patch: Write, basis: Basis, batch: Batch) -> Float[Tensor, " example"]:
+    def _loss(self, patch: Write, targets: Float[Tensor, " example"], basis: Basis, batch: Batch) -> Float[Tensor, ""]:
+        """The squared error in logit_diff, which unlike a cross-entropy still counts where the model is sure."""
         run = self._runner.run(batch)
         assert isinstance(patch.change, SetWithin)
         write = patch._replace(change=replace(patch.change, basis=basis)).take(run.examples)
         logits = run.path.logits([[write]])
-        return run.metrics_of(logits, CleanLogits(logits))[_METRIC.name][:, 0]
+        found = run.metrics_of(logits, CleanLogits(logits))[_METRIC.name][:, 0]
+        return (found - targets[batch.rows].to(found)).square().mean()

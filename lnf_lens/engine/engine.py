@@ -1,7 +1,7 @@
 """Measures variants over prompts, batch by batch, on the fast path wherever it agrees with the plain one."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ from lnf_lens.engine.layout import Readings, aligned
 from lnf_lens.engine.logits import at_least_float32
 from lnf_lens.engine.metrics import NAMED, Metric
 from lnf_lens.engine.pieces import Join, in_pieces, joined
-from lnf_lens.engine.self_check import NUDGE, SelfCheck
+from lnf_lens.engine.self_check import NUDGE, SelfCheck, kind_of
 from lnf_lens.engine.sites import PATTERN, Tap
 from lnf_lens.engine.targets import Targets
 from lnf_lens.engine.writes import Variant
@@ -98,6 +98,8 @@ class Engine:
             raise LensError(f"expected Prompts, not a {type(prompts).__name__}; see Prompts.from_frame")
         self.adapter, self.prompts, self.fast = adapt(model), prompts, fast
         self.job, self.given = job or Job(), given or []
+        # An engine that measures again and again checks each kind of variant once.
+        self._checked_kinds: set[Hashable] = set()
         _check_fit(self.adapter, prompts)
         if self.job.distributed:
             self.adapter.check_portable()
@@ -243,8 +245,10 @@ class Engine:
         self, variants: Variants, metrics: Sequence[Metric], prepared: dict[Baseline, Baseline]
     ) -> bool:
         """Compare the two paths on the longest prompt and another, and leave the fast one if they disagree."""
-        if self.plain_because:
+        kinds = {kind_of(variant) for variant in variants if variant}
+        if self.plain_because or (kinds and kinds <= self._checked_kinds):
             return False
+        self._checked_kinds |= kinds
         longest = int(self.prompts.lengths.argmax())
         batch = next(batch for batch in self.plan if longest in batch.rows)
         rows = list(dict.fromkeys([longest, int(batch.rows[0]), int(batch.rows[-1])]))[:2]

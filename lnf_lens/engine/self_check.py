@@ -1,8 +1,7 @@
 """The model's own rounding, and whether the fast path agrees with the plain one to within that."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -50,11 +49,15 @@ class SelfCheck:
         return scores
 
 
+def kind_of(variant: Sequence[Edit]) -> Hashable:
+    label = variant[0].label()
+    return label.get("mode"), label.get("component")
+
+
 def _spread(variants: Variants) -> list[Sequence[Edit]]:
     """One variant from the middle of each kind. The first kind gives its first, which passes through most layers."""
-    kinds: dict[Any, list[Sequence[Edit]]] = {}
+    kinds: dict[Hashable, list[Sequence[Edit]]] = {}
     for variant in filter(None, variants):
-        label = variant[0].label()
-        kinds.setdefault((label.get("mode"), label.get("component")), []).append(variant)
+        kinds.setdefault(kind_of(variant), []).append(variant)
     chosen = [alike[len(alike) // 2] for alike in kinds.values()]
     return [alike[0] for alike in list(kinds.values())[:1]] + chosen[1:_CHECKED_VARIANTS]

@@ -170,12 +170,12 @@ def fit_subspace(
     >>> subspace.evaluate(other_prompts)
 
     Each prompt needs a counterfactual, whose answer is the prompt's foil. Each of the `steps` takes 8 prompts, and
-    moves their odds of answer against foil towards the counterfactual's own. `shuffled=True` fits the control, in which
+    moves their logit_diff towards the counterfactual's own. `shuffled=True` fits the control, in which
     a random half of the prompts are to keep their answer.
 
     A fitted subspace can steer the model where the model itself uses no such feature. So judge it on unseen prompts,
     and doubt one that does more than the whole stream's patch. Where that patch does only part of the work,
-    `match="whole stream"` aims for its odds instead.
+    `match="whole stream"` aims for its logit_diff instead.
     """
     engine = Engine(model, prompts, fast)
     tap = Tap(RESID, check_layers(engine.adapter, [layer])[0], position)

@@ -121,4 +121,5 @@ def with_interval(value: float, low: float, high: float, form: str = ".2f") -> s
     """As in "0.89 [0.71, 1.05]"."""
     if math.isnan(value):
         return "undefined"
-    return f"{value:{form}}" if math.isnan(low) else f"{value:{form}} [{low:{form}}, {high:{form}}]"
+    # The z keeps a tiny negative number from showing as -0.
+    return f"{value:z{form}}" if math.isnan(low) else f"{value:z{form}} [{low:z{form}}, {high:z{form}}]"

@@ -39,7 +39,7 @@ from lnf_lens.studies.tense.setting import Setting, TooFewVerbs
 from lnf_lens.studies.tense.writer import no_effect_sentence
 
 _RANKS = (1, 2, 4, 8, 16)
-_STEPS = 20
+_STEPS = 12
 # The subspaces of one feature, by position and layer.
 Found = dict[tuple[str, int], Subspace]
 
