@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lnf_lens.language.grammar import WORD, are_past_and_present, is_mostly_english
+from lnf_lens.language.grammar import WORD, are_past_and_present, english_share
 from lnf_lens.language.prime_lm import prime_lm_pairs
 from lnf_lens.language.sentences import Clause, Pair
 from lnf_lens.tables.read import Table, read_table
@@ -71,13 +71,18 @@ class _Difference:
         return cls(clause, stretches) if is_inside and are_words else None
 
     def could_be_verbs(self, is_english: bool) -> bool:
-        """One changed word is taken on trust. Where more change, each must look like a verb."""
-        lengths = [sorted(len(text.split()) for text in stretch) for stretch in self.stretches]
-        if lengths == [[1, 1]]:
-            return True
+        """Outside English, only the counts of words can be checked."""
         if is_english:
             return all(are_past_and_present(*stretch) for stretch in self.stretches)
+        lengths = [sorted(len(text.split()) for text in stretch) for stretch in self.stretches]
         return all(shorter == 1 and longer <= _MOST_WORDS_IN_A_VERB for shorter, longer in lengths)
+
+    @property
+    def changes_english_words(self) -> bool:
+        """The rules also inflect verbs that the dictionary lacks."""
+        past, present = self.clause.forms
+        is_one_verb = are_past_and_present(past, present) or are_past_and_present(present, past)
+        return is_one_verb or english_share(f"{past} {present}") == 1
 
 
 _Row = tuple[Clause, Clause, bool]
@@ -90,16 +95,16 @@ def _read_row(table: Table, row: int, cells: tuple[str, ...]) -> _Row:
         if (difference := _Difference.between(past, present)) is None:
             raise table.error(row, column, _JUST_THE_VERBS)
         differences[column] = difference
-    forms = [difference.clause.forms for difference in differences.values()]
     # Dutch has "was" and "is" too, so the verbs alone don't tell.
-    has_english_verb = any(are_past_and_present(*each) or are_past_and_present(*each[::-1]) for each in forms)
-    is_english = has_english_verb and is_mostly_english(f"{cells[0]} {cells[2]}")
+    is_mostly_english = english_share(f"{cells[0]} {cells[2]}") >= 0.5
+    is_english = is_mostly_english and all(difference.changes_english_words for difference in differences.values())
     for column, difference in differences.items():
         past, present = difference.clause.forms
-        if not difference.could_be_verbs(is_english):
-            raise table.error(row, column, _JUST_THE_VERBS)
         if is_english and are_past_and_present(present, past) and not are_past_and_present(past, present):
             raise table.error(row, column, f"{present!r} is the past of {past!r}; are the columns swapped?")
+        if not difference.could_be_verbs(is_english):
+            changes = ", ".join(f"{old!r} to {new!r}" for old, new in difference.stretches)
+            raise table.error(row, column, f"{_JUST_THE_VERBS}; it changes {changes}")
     source, paraphrase = (difference.clause for difference in differences.values())
     return source, paraphrase, is_english
 

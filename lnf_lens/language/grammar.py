@@ -1,6 +1,7 @@
 """English verbs and nouns, with inflections from LemmInflect. Nothing here may run on another language."""
 
 import re
+import unicodedata
 from functools import cache
 from typing import NamedTuple
 
@@ -9,8 +10,11 @@ import lemminflect
 TENSES = ("past", "present")
 OTHER_TENSE = {"past": "present", "present": "past"}
 BE = ("was", "were", "is", "are")
+# `re` takes no combining mark, such as a vowel sign of Bengali, for part of a word.
+_MARKS = "".join(each for each in map(chr, range(0x10000)) if unicodedata.category(each).startswith("M"))
+_LETTERS = rf"(?:[^\W\d_][{_MARKS}]*)+"
 # A word of any language. "didn't" is one.
-WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)*")
+WORD = re.compile(rf"{_LETTERS}(?:['’]{_LETTERS})*")
 
 # Each finite auxiliary, with its tense and its form in the other tense (for "had" and "did", by number).
 _AUXILIARIES = {
@@ -30,7 +34,13 @@ _MODALS = {*_PAST_OF_MODAL, *_PAST_OF_MODAL.values(), "must"}
 _ODD_NEGATIVES = {"cannot": "can", "can't": "can", "won't": "will", "shan't": "shall"}
 _BEFORE_NON_FINITE = {"the", "a", "an", "to", "be", "been", "being", *_MODALS}
 # The forms of a verb that can follow each auxiliary, by Penn Treebank tag.
-_FOLLOWING = {"be": ("VBN", "VBG"), "have": ("VBN",), "do": ("VB",), **dict.fromkeys(_MODALS, ("VB",))}
+_FOLLOWING = {
+    "be": ("VBN", "VBG"),
+    "get": ("VBN",),
+    "have": ("VBN",),
+    "do": ("VB",),
+    **dict.fromkeys(_MODALS, ("VB",)),
+}
 _ADVERBS = {"not", "never", "always", "often", "already", "just", "also", "still", "even", "all", "both", "then"}
 _FUNCTION_WORDS = """
     the a an this that these those some any no every each my your his her its our their
@@ -98,10 +108,11 @@ def content_words(text: str) -> list[set[str]]:
     return [{word, *verb_lemmas(word)}.union(*_dictionary_lemmas(word).values()) for word in words]
 
 
-def is_mostly_english(text: str) -> bool:
+def english_share(text: str) -> float:
+    """The share of its words that the dictionary has."""
     words = plain_words(text)
     known = [word for word in words if word in _WITHOUT_CONTENT or _dictionary_lemmas(word)]
-    return 2 * len(known) >= len(words)
+    return len(known) / max(len(words), 1)
 
 
 def are_past_and_present(past: str, present: str) -> bool:
@@ -111,10 +122,15 @@ def are_past_and_present(past: str, present: str) -> bool:
         return False
     if present_verb in _PAST_OF_MODAL and past_verb == _PAST_OF_MODAL[present_verb]:
         return True
-    return any(
-        past_verb in inflections(lemma, "VBD") and present_verb in _present_forms(lemma)
-        for lemma in verb_lemmas(present_verb)
-    )
+    lemmas = [lemma for lemma in verb_lemmas(present_verb) if present_verb in _present_forms(lemma)]
+    return any(_is_past_of(lemma, past_verb) for lemma in lemmas)
+
+
+def _is_past_of(lemma: str, word: str) -> bool:
+    if word in inflections(lemma, "VBD"):
+        return True
+    # The dictionary lacks some spellings, such as "travelled".
+    return word.endswith(("ed", "t")) and word != lemma and lemma in verb_lemmas(word)
 
 
 def _present_forms(lemma: str) -> set[str]:
@@ -134,18 +150,23 @@ def verb_phrase(subject: str, present: str) -> VerbPhrase:
     tensed, *later = plain_words(present)
     lemma, is_passive = tensed if tensed in _MODALS else lemma_of(tensed), False
     for word in later:
-        if word in _ADVERBS or (word.endswith("ly") and "ADV" in _dictionary_lemmas(word)):
+        if _is_adverb(word):
             continue
         following = _verb_after(lemma, word)
         if following is None:
             break
-        is_passive = lemma == "be" and word in inflections(following, "VBN")
+        is_passive = lemma in ("be", "get") and word in inflections(following, "VBN")
         lemma = following
     if tensed in _MODALS or plain_words(subject)[-1:] in (["i"], ["you"]):
         number = "unknown"
     else:
         number = "singular" if tensed in inflections(lemma_of(tensed), "VBZ") else "plural"
     return VerbPhrase(lemma, number, "passive" if is_passive else "active")
+
+
+def _is_adverb(word: str) -> bool:
+    parts_of_speech = _dictionary_lemmas(word)
+    return word in _ADVERBS or (word.endswith("ly") and "ADV" in parts_of_speech and "NOUN" not in parts_of_speech)
 
 
 def _verb_after(auxiliary: str, word: str) -> str | None:
@@ -172,7 +193,9 @@ def find_tensed_verb(text: str, lemma: str) -> TensedVerb | None:
     """The first finite auxiliary or finite form of `lemma`. Other verbs can't be told from nouns without a parser."""
     matches = list(WORD.finditer(text))
     words = [plain_words(match[0])[0] for match in matches]
-    for match, previous, word, following in zip(matches, ["", *words], words, [*words[1:], ""], strict=False):
+    for at, (match, word) in enumerate(zip(matches, words, strict=True)):
+        previous = next((each for each in reversed(words[:at]) if not _is_adverb(each)), "")
+        following = words[at + 1] if at + 1 < len(words) else ""
         # "The box carried by the nurse" has no tense.
         if previous in _BEFORE_NON_FINITE or (following == "by" and word in inflections(lemma, "VBN")):
             continue
@@ -187,6 +210,8 @@ def find_tensed_verb(text: str, lemma: str) -> TensedVerb | None:
 
 def _tense_of(word: str, previous: str, lemma: str) -> tuple[str, str] | None:
     """A finite word's tense, and its form in the other."""
+    if (previous, word) == ("i", "was"):
+        return "past", "am"
     if word in _AUXILIARIES:
         return _AUXILIARIES[word]
     own = _PAST_AUXILIARIES.get(word, lemma)

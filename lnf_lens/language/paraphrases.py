@@ -23,10 +23,11 @@ def outcome(text: str, pair: Pair, tense: str) -> str:
     """What a line is, given the source in that tense: one of `PARAPHRASES`, a copy, or why it is neither."""
     if not text:
         return "nothing generated"
-    words = _words(text)
     for name, copied in ((COPY, tense), (CHANGED_COPY, OTHER_TENSE[tense])):
-        source = _words(pair.source.text(copied))
-        if words[: len(source)] == source:
+        source, paraphrase = pair.source.text(copied), pair.paraphrase.text(copied)
+        # The user's own paraphrase may be the source and some more words.
+        is_as_given = _begins_with(text, paraphrase) and len(_words(paraphrase)) > len(_words(source))
+        if _begins_with(text, source) and not is_as_given:
             return name
     sentence = _as_many_sentences(text, pair.paraphrase.text(tense))
     if not (_has_the_verb_and_nouns if pair.is_english else _has_the_same_words)(sentence, pair):
@@ -53,6 +54,11 @@ def tensed_verb(text: str, pair: Pair) -> TensedVerb | None:
 
 def _words(text: str) -> list[str]:
     return WORD.findall(text.casefold().replace("’", "'"))
+
+
+def _begins_with(text: str, opening: str) -> bool:
+    words = _words(opening)
+    return _words(text)[: len(words)] == words
 
 
 def _as_many_sentences(text: str, like: str) -> str:

@@ -65,14 +65,18 @@ class Task:
         # With one to spare, for the examples that have a worked pair's own verb.
         return cls(name, style, tuple(by_verb.values())[-_WORKED_EXAMPLES - 1 :], corpus, seed)
 
-    def examples(self, count: int) -> list[Example]:
-        """Up to `count` (pair, tense) examples, with the halves of a pair side by side."""
+    def examples(self, count: int, shuffled: bool = False) -> list[Example]:
+        """Up to `count` (pair, tense) examples, with the halves of a pair side by side.
+
+        A user's are a random draw in the order of their table, or `shuffled`, so that the first few are one too.
+        """
         check_range("examples", count, 1, limits.EXAMPLES)
         wanted = math.ceil(count / 2)
         if self.corpus is None:
             pairs = generate_pairs(self.name, wanted, self.seed)
         else:
-            pairs = [self.corpus.pairs[k] for k in np.sort(_shuffled(self.corpus, self.seed)[:wanted])]
+            drawn = _shuffled(self.corpus, self.seed)[:wanted]
+            pairs = [self.corpus.pairs[k] for k in (drawn if shuffled else np.sort(drawn))]
         return [(pair, tense) for pair in pairs for tense in TENSES][:count]
 
     def _opening(self, verb: str) -> str:
@@ -171,15 +175,16 @@ def labels(prompts: Prompts) -> pd.DataFrame:
 
 
 def of_one_length(prompts: Prompts) -> Int[np.ndarray, " row"]:
-    """The rows that have as many tokens as their counterfactuals."""
-    return np.flatnonzero(prompts.lengths == prompts.paired().lengths)
+    """The rows that have as many tokens as their counterfactuals, in all and in the source verb."""
+    other = prompts.paired()
+    return np.flatnonzero((prompts.lengths == other.lengths) & (prompts.counts("source") == other.counts("source")))
 
 
 def drawn_for_one_length(model: Model, task: Task, examples: int, **options: Any) -> Prompts:
     """So many prompts that, as a rule, `examples` of them are `of_one_length`."""
     check_range("examples", examples, 1, limits.EXAMPLES)
     draws = min(_DRAWS_PER_EXAMPLE * examples + _EXTRA_DRAWS, limits.EXAMPLES)
-    return task.prompts(model, task.examples(draws), **options)
+    return task.prompts(model, task.examples(draws, shuffled=True), **options)
 
 
 def tense_prompts(

@@ -95,6 +95,8 @@ def test_a_users_own_sentences(lm):
         ("The pilots found it.", "find", ("found", "past", "find")),
         ("The design pleases, so she designs more.", "design", ("designs", "present", "designed")),
         ("The nurse had carried it.", "carry", ("had", "past", "has")),
+        ("The pilots never found it.", "find", ("found", "past", "find")),
+        ("So I was told.", "tell", ("was", "past", "am")),
         ("The box will be carried.", "carry", None),
         ("The box carried by the nurse.", "carry", None),
         ("The box wasn't carried.", "carry", ("wasn't", "past", "isn't")),
@@ -140,6 +142,8 @@ def test_negatives_modals_perfects_and_two_verbs_are_read(lm):
     ("past", "present", "message"),
     [
         ("The cat chased it.", "The dog chases it.", "just the tensed verbs"),
+        ("The cat chased it.", "The dog chased it.", "it changes 'cat' to 'dog'"),
+        ("The fish chase it.", "The fish chases it.", "it changes 'chase' to 'chases'"),
         ("The cat chased a rat.", "The cat chases a bat.", "just the tensed verbs"),
         ("The cat chased it.", "The cat chases it too.", "just the tensed verbs"),
         ("The cat chases it.", "The cat chased it.", "are the columns swapped"),
@@ -163,9 +167,38 @@ def test_german_gets_its_own_worked_examples_and_no_english_grammar(lm, monkeypa
         assert sum(sentence in set(sentences.GERMAN["past"]) for sentence in shown) == 2
 
 
+def pair_of(row):
+    return read_corpus(sentences.table(row), "same_verb").pairs[0]
+
+
 def test_dutch_is_not_taken_for_english():
-    row = ["De deur was gesloten.", "De deur is gesloten.", "Iemand sloot de deur.", "Iemand sluit de deur."]
-    assert not read_corpus(pd.DataFrame([row], columns=COLUMNS), "same_verb").pairs[0].is_english
+    assert not pair_of("De deur {was/is} gesloten. | Iemand {sloot/sluit} de deur.").is_english
+    assert not pair_of("De man {zat/zit} in de bar. | Hij {was/is} in de bar.").is_english
+
+
+def test_a_word_keeps_its_combining_marks():
+    assert pair_of("ছেলেটি {খেলত/খেলে} মাঠে। | মাঠে {খেলত/খেলে} ছেলেটি।").source.forms == ("খেলত", "খেলে")
+
+
+def test_british_spellings_and_the_passive_with_get():
+    assert pair_of("The boy {travelled/travels} far. | He {learnt/learns} a lot.").verb == "travel"
+    pair = pair_of("The box {got/gets} carried. | Someone {carried/carries} the box.")
+    assert pair.source.phrase == ("carry", "singular", "passive")
+
+
+def test_a_given_paraphrase_that_begins_with_its_source_is_no_copy():
+    pair = pair_of("The door {opened/opens}. | The door {opened/opens} by itself.")
+    assert [outcome(text, pair, "past") for text in ("The door opened by itself.", "The door opened.")] == [
+        "kept",
+        "copy",
+    ]
+
+
+def test_two_verbs_whose_lengths_cancel_are_not_of_one_length(lm):
+    # The tiny tokenizer spells all four in bytes.
+    table = sentences.table("A cook {sat/sits} and {yelled/yells}. | He {was/is} loud.")
+    prompts = ll.tense_prompts(lm, sentences=table, style="zero_shot")
+    assert prompts.lengths.equal(prompts.paired().lengths) and not len(of_one_length(prompts))
 
 
 @pytest.mark.parametrize(

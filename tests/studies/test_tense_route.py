@@ -89,6 +89,13 @@ def test_roles_in_a_planted_circuit():
     assert roles_sentence(table, 9).count("no part") == 3
 
 
+@pytest.mark.parametrize("later", ["src_verb_tok..pre_verb_gen", "answer"])
+def test_a_reader_may_send_in_a_gap_or_on_the_answers_own_tokens(later):
+    rows = [("embed", "L0H0.v", "src_verb_tok", 2.0), ("L0H0", "MLP1", later, 1.5)]
+    table = roles(pd.DataFrame(rows, columns=["sender", "receiver", "position", "exact"]))
+    assert roles_sentence(table, 0.05).startswith("The verb is read by L0H0")
+
+
 def test_the_features_table_is_what_its_subspaces_give(study, monkeypatch):
     monkeypatch.setattr(feature, "_RANKS", (1, 32))
     part = study.feature()

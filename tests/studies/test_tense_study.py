@@ -11,7 +11,9 @@ from lnf_lens.interventions.gap import Gap
 from lnf_lens.language.sentences import generate_pairs
 from lnf_lens.studies.tense import setting, steering
 from lnf_lens.studies.tense.circuit import _paths_into
+from lnf_lens.studies.tense.concentration import concentration
 from lnf_lens.studies.tense.heads import dissociation
+from lnf_lens.studies.tense.writer import no_effect_sentence
 from support import sentences
 from support.commands import read_csv, run
 
@@ -138,3 +140,47 @@ def test_too_few_verbs_are_refused(lm):
         ll.TenseStudy(lm, sentences=pd.DataFrame([row]), style="zero_shot")
     with pytest.raises(ll.LensError, match="worked examples from your rows"):
         ll.tense_prompts(lm, sentences=pd.DataFrame([row]))
+
+
+def test_a_table_sorted_by_verb_is_drawn_from_throughout(lm):
+    verbs = ["bake", "move", "like", "love"]
+    rows = [f"Cook {n} {{{verb}d/{verb}s}} it. | It {{was/is}} done." for verb in verbs for n in range(20)]
+    table = sentences.table("\n".join(rows))
+    study = ll.TenseStudy(lm, examples=40, sentences=table, style="zero_shot")
+    assert study.even_prompts.columns["verb"].nunique() == 4
+    with pytest.raises(ll.LensError, match=r"the 8 examples drawn have \d of your 4, so ask for more"):
+        ll.TenseStudy(lm, examples=8, sentences=table[17:].drop(range(21, 40)), style="zero_shot")
+
+
+def test_always_guessing_the_commoner_number_does_not_pass_for_reading_it(lm, monkeypatch):
+    verbs = ["lift", "kick", "paint", "open"]
+    rows = [f"The cook {n} {{{verb}ed/{verb}s}} it. | It {{was/is}} done." for verb in verbs for n in range(10)]
+    rows += [f"The cooks {{{verb}ed/{verb}}} it. | It {{was/is}} done." for verb in verbs]
+
+    def noise(model, prompts, *_):
+        stream = np.random.default_rng(0).normal(size=(len(prompts), 2))
+        return stream, stream[:, None]
+
+    monkeypatch.setattr("lnf_lens.studies.tense.concentration.stream_and_heads", noise)
+    study = ll.TenseStudy(lm, sentences=sentences.table("\n".join(rows)), style="zero_shot")
+    assert concentration(study, 1).tables["concentration"].query("feature == 'number'")["accuracy"].max() < 0.8
+
+
+def test_an_auxiliary_is_not_passed_off_as_held_out():
+    verbs = pd.Series(["lift", "lift", "kick", "kick"])
+    assert not setting.shared_word_findings("it", pd.Series(["lifted", "lifts", "kicked", "kicks"]), verbs)
+    (finding,) = setting.shared_word_findings("it", pd.Series(["was", "is", "was", "are"]), verbs)
+    assert finding.startswith("In 50% of the examples") and "'was'" in finding
+
+
+def test_a_clear_effect_the_wrong_way_is_called_one():
+    assert "no clear effect" in no_effect_sentence("tense", (-1, -2, 1), "")
+    assert "the wrong way" in no_effect_sentence("tense", (-2, -3, -1), "")
+
+
+def test_subspaces_see_both_tenses_where_the_model_paraphrases_one(lm, monkeypatch):
+    study = ll.TenseStudy(lm, "passive_to_active", examples=16, prefix="generated", style="zero_shot")
+    replies = [pair.paraphrase.text(tense) if tense == "past" else "" for pair, tense in study.examples]
+    monkeypatch.setattr(setting, "continuations", lambda *_: replies)
+    assert set(study.prompts.columns["tense"]) == {"past"}
+    assert study.even_prompts.columns["tense"].tolist() == ["past", "present"] * 8

@@ -48,7 +48,8 @@ def behaviour(setting: Setting) -> Study:
         findings.insert(0, "The model can't be told from chance (50%) on this task, so read what follows with care.")
     if setting.prefix == "generated":
         findings.append(
-            f"The other parts use the {len(setting.prompts)} paraphrases with a tensed verb after their start."
+            f"The other parts use the {len(setting.prompts)} paraphrases with a tensed verb after their start. The "
+            "probes, and the findings that name a task or another feature than tense, use fixed prefixes."
         )
     figure = figures.bars(rates, "tense", "kept", "share that keeps the tense", "prefix")
     evidence = [figure, _WHAT_A_PARAPHRASE_IS, generated[["sentence", "paraphrase", "outcome"]].head(8)]
@@ -71,7 +72,10 @@ def data_sections(setting: Setting) -> list[Section]:
             "another form of a held-out verb may have been trained on."
         )
     if twice := sum(pair.source.endings[0] != pair.source.endings[1] for pair in pairs):
-        findings.append(f"In {twice:,}, a later verb changes too. Only the first is the source verb.")
+        findings.append(
+            f"In {twice:,}, a later verb changes too. Only the first is the source verb, so what is found in the "
+            "tokens after it may come from the later verb, and not be relayed from the first."
+        )
     return [Section("Which sentences were used?", findings)]
 
 

@@ -40,8 +40,8 @@ def _travel(setting: Setting) -> Study:
     summary = layers.summary()
     findings = [
         f"Patching the residual stream{setting.among_layers}, {_handover(layers)}.",
-        f"The stream's largest drops: {_peaks(summary, 'resid', 'layer')}.",
-        f"The MLPs that carry most: {_peaks(summary, 'mlp', 'MLP')}.",
+        f"The stream's largest clear drops{setting.among_layers}: {_peaks(summary, 'resid', 'layer')}.",
+        f"The MLPs that carry most{setting.among_layers}: {_peaks(summary, 'mlp', 'MLP')}.",
     ]
     return Study("", [Section("Where does the tense travel?", findings, [layers.plot(3)])], {"layers": summary})
 

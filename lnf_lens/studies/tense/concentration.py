@@ -28,7 +28,7 @@ def concentration(setting: Setting, layer: int) -> Study:
     units = {"coordinates": stream[..., None], "rotated coordinates": rotated(stream)[..., None], "heads": heads}
     frame, rows, left_out = labels(prompts), [], []
     for feature, values in _FEATURES.items():
-        known = frame[feature].isin(values).to_numpy()
+        known = _as_many_of_each(frame, feature)
         verbs, is_first = frame["verb"][known], (frame[feature][known] == values[0]).to_numpy()
         folds = folds_by_group(verbs)
         if not all(_has_enough(verbs[side], folds[side]) for side in (is_first, ~is_first)):
@@ -59,6 +59,18 @@ def _in_both_voices(setting: Setting) -> list[Example]:
         return examples + reversed_examples
     tasks = [Task.of(name, "zero_shot", setting.seed) for name in ("active_to_passive", "passive_to_active")]
     return [example for task in tasks for example in task.examples(2 * setting.size)]
+
+
+def _as_many_of_each(frame: pd.DataFrame, feature: str) -> np.ndarray:
+    """A mask of examples, half with each value. Where nine in ten are singular, always saying so would pass."""
+    sides = [frame["verb"][frame[feature] == value] for value in _FEATURES[feature]]
+    count, chosen = min(map(len, sides)), list[int]()
+    for verbs in sides:
+        # Every verb gives one example before any gives a second.
+        shuffled = verbs.sample(frac=1, random_state=0)
+        turn = shuffled.groupby(shuffled).cumcount()
+        chosen += turn.sort_values(kind="stable").index[:count].tolist()
+    return frame.index.isin(chosen)
 
 
 def _has_enough(verbs: pd.Series, folds: np.ndarray) -> bool:

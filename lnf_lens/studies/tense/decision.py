@@ -19,18 +19,15 @@ _NAMED_PARTS = 4
 
 
 def decision(setting: Setting) -> Study:
-    # In both tenses, what the model prefers whatever the source cancels.
-    pairs = dict.fromkeys(pair for pair, _ in setting.studied_examples)
-    prompts = setting.task.prompts(setting.model, [(pair, tense) for pair in pairs for tense in ("past", "present")])
+    prompts = setting.balanced_prompts
     with setting.sharing():
         lens = logit_lens(setting.model, prompts, "logit_diff")
         tables, evidence = {"lens": lens.summary()}, [lens.plot()]
         findings = [_lens_finding(tables["lens"])]
         single = _with_one_token_verbs(prompts)
         if labels(prompts)["verb"][single].nunique() < LEAST_VERBS:
-            findings.append(
-                "Direct effects are left out: they need paraphrases whose verb is one token in both tenses."
-            )
+            need = f"{LEAST_VERBS} verbs whose paraphrases have a tensed word of one token in both tenses"
+            findings.append(f"Direct effects are left out: they need {need}.")
             return Study("", [Section(_TITLE, findings, list(evidence))], tables)
         effects = direct_effects(setting.model, prompts.take(single))
     summary = effects.summary()
@@ -50,7 +47,7 @@ def _lens_finding(lens: pd.DataFrame) -> str:
     final = lens.iloc[-1]
     value = with_interval(final["value"], final["low"], final["high"])
     if not final["low"] > 0:
-        return f"The final logit difference is {value}, so the model never clearly decides for the source's tense."
+        return f"The final logit difference is {value}, so the model does not clearly decide for the source's tense."
     is_short = lens["value"] < final["value"] / 2
     half = lens.iloc[np.flatnonzero(is_short).max(initial=-1) + 1]
     there = with_interval(half["value"], half["low"], half["high"])

@@ -20,10 +20,11 @@ LEAST_SHARE = 0.25
 ENOUGH = 0.9
 _METHOD = (
     "A patch gives a prompt its counterfactual's stream, whole or within a subspace, as it enters a layer. Its share "
-    "is of the gap in logit_diff, on words that no subspace was fitted on. A subspace is fitted to act as the whole "
+    "is of the gap in logit_diff, on held-out verbs (for number, nouns). A subspace is fitted to act as the whole "
     f"stream does there, and ranks double until one has {ENOUGH:.0%} of that share. So a rank says what is enough, and "
     "not that the model uses no more. The control is fitted in the same way, but a random half of its prompts are to "
-    "keep their answer, so by chance it gets half of the effect. Cosines are with the learned subspace of rank 1."
+    "keep their answer, so by chance it gets up to half of the effect. Cosines are with the learned subspace of "
+    "rank 1."
 )
 
 

@@ -35,7 +35,7 @@ from lnf_lens.studies.tense.dimensions import (
     dimension_section,
     title_of,
 )
-from lnf_lens.studies.tense.setting import Setting, TooFewVerbs
+from lnf_lens.studies.tense.setting import Setting, TooFewVerbs, shared_word_findings
 from lnf_lens.studies.tense.writer import no_effect_sentence
 
 _RANKS = (1, 2, 4, 8, 16)
@@ -71,7 +71,11 @@ def measure_feature(setting: Setting, feature: str) -> Feature:
         search = _Search(setting, feature, training, testing)
     table = search.table.assign(feature=feature)
     tables = {"subspaces": table, "subspace_vectors": _vectors(feature, search.subspaces)}
-    return Feature(Study("", [dimension_section(feature, table, gap, len(testing))], tables), search.subspaces)
+    section = dimension_section(feature, table, gap, len(testing))
+    if feature == "tense":
+        frame = prompts.to_frame()
+        section.findings.extend(shared_word_findings("the source verb", frame["source"], frame["verb"]))
+    return Feature(Study("", [section], tables), search.subspaces)
 
 
 def _prompts_of(setting: Setting, feature: str) -> Prompts:

@@ -15,7 +15,7 @@ from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.concentration import concentration
-from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting
+from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting, shared_word_findings
 
 _SITES = {"source verb": "src_verb_tok[-1]", "pre_verb_gen": "pre_verb_gen", "generated verb": "gen_verb[-1]"}
 _PIECES = {"first": "src_verb_tok[0]", "last": "src_verb_tok[-1]", "mean": "src_verb_tok"}
@@ -31,9 +31,12 @@ class _Data:
 
     @classmethod
     def read(cls, setting: Setting, task: Task) -> "_Data":
-        prompts = task.prompts(setting.model, task.examples(4 * setting.size), "after")
+        examples = task.examples(4 * setting.size)
+        prompts = task.prompts(setting.model, examples, "after")
         pieces = [side.marks("source").sum(1).numpy() for side in (prompts, prompts.paired())]
         frame = labels(prompts).assign(fewest_pieces=np.minimum(*pieces), most_pieces=np.maximum(*pieces))
+        frame["source verb"] = [pair.source.form(tense) for pair, tense in examples]
+        frame["generated verb"] = [pair.paraphrase.form(tense) for pair, tense in examples]
         wanted = dict.fromkeys([*_SITES.values(), *_PIECES.values()])
         name = "your sentences" if task.corpus else f"the {task.name.replace('_', '-')} task"
         return cls(residuals(setting.model, prompts, wanted), frame, name)
@@ -95,6 +98,8 @@ def _by_layer(data: _Data, middle: int) -> Study:
     findings = [_site_finding(table[table["position"] == site], site, middle) for site in _SITES]
     verbs = data.labels["verb"].nunique()
     findings.insert(0, f"The probes use {len(data.labels):,} examples of {data.name}, with {verbs:,} verbs.")
+    for site in ("source verb", "generated verb"):
+        findings += shared_word_findings(f"the {site}", data.labels[site], data.labels["verb"])
     if not data.has_verbs(regular, irregular):
         findings.append(
             f"Regular-to-irregular transfer is left out: it needs {LEAST_VERBS} English verbs of each kind."
@@ -120,7 +125,7 @@ def _site_finding(table: pd.DataFrame, site: str, middle: int) -> str:
 
 def _with_another_verb(data: _Data) -> list[int]:
     """For each example, the nearest earlier one in the same tense that has another verb."""
-    verbs, past, rows = data.labels["verb"].to_numpy(), data.past, []
+    verbs, past, rows = pd.factorize(data.labels["verb"])[0], data.past, []
     for row in range(len(verbs)):
         others = np.flatnonzero((verbs != verbs[row]) & (past == past[row]))
         rows.append(int(others[np.searchsorted(others, row) - 1]))

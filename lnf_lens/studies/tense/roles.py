@@ -2,9 +2,13 @@
 
 import pandas as pd
 
+from lnf_lens.circuits.places import ANSWER, GAP
+
 VERB, LAST = "src_verb_tok", "pre_verb_gen"
 # In reading order.
 PLACES = (VERB, "rest_of_source", "paraphrase", LAST)
+# Where prompts lack the middle two, a circuit has one gap instead. A verb of several tokens is decided on its own too.
+_IN_ORDER = (*PLACES[:-1], f"{VERB}{GAP}{LAST}", LAST, ANSWER)
 READS, RELAYS, WRITES = "reads the verb", "relays", "writes"
 
 
@@ -16,9 +20,9 @@ def roles(paths: pd.DataFrame) -> pd.DataFrame:
     rows = []
     into_heads = paths[paths["receiver"].str.endswith((".k", ".v"))]
     for (head, place), inputs in into_heads.groupby([into_heads["receiver"].str[:-2], "position"]):
-        if place not in PLACES[:-1]:
+        if place not in _IN_ORDER[: _IN_ORDER.index(LAST)]:
             continue
-        later = PLACES[PLACES.index(place) + 1 :]
+        later = _IN_ORDER[_IN_ORDER.index(place) + 1 :]
         sends_at = set(paths["position"][paths["sender"] == head])
         if targets := [each for each in later if each in sends_at]:
             rows.append((head, READS if place == VERB else RELAYS, place, " ".join(targets), inputs["exact"].sum()))

@@ -20,6 +20,7 @@ from lnf_lens.interventions.edges import EdgeTable, edge_table
 from lnf_lens.interventions.generate import continuations
 from lnf_lens.interventions.modes import Layers
 from lnf_lens.jobs.job import Job
+from lnf_lens.language.grammar import TENSES
 from lnf_lens.language.paraphrases import PARAPHRASES, outcome, tensed_verb
 from lnf_lens.language.sentences import Clause
 from lnf_lens.language.tasks import Example, Sentences, Task, drawn_for_one_length, labels, of_one_length
@@ -61,10 +62,19 @@ class Setting:
         self.adapter, self.task, self.size = adapt(model), Task.of(task, style, seed, sentences), examples
         self.layers = sorted(check_layers(self.adapter, layers))
         self.examples = self.task.examples(examples)
-        if (verbs := len({pair.verb for pair, _ in self.examples})) < LEAST_VERBS:
-            raise LensError(f"the study splits by verb, so it needs {LEAST_VERBS} verbs; these sentences have {verbs}")
+        self._check_verbs()
         self.fixed_prompts = self.task.prompts(model, self.examples)
         self._clean_passes: SharedPasses = {}
+
+    def _check_verbs(self) -> None:
+        drawn = len({pair.verb for pair, _ in self.examples})
+        if drawn >= LEAST_VERBS or self.task.corpus is None:
+            return
+        need = f"the study splits by verb, so it needs {LEAST_VERBS} verbs"
+        in_all = len({pair.verb for pair in self.task.corpus.pairs})
+        if in_all < LEAST_VERBS:
+            raise LensError(f"{need}; these sentences have {in_all}")
+        raise LensError(f"{need}; the {self.size} examples drawn have {drawn} of your {in_all}, so ask for more")
 
     @property
     def has_own_sentences(self) -> bool:
@@ -137,24 +147,35 @@ class Setting:
     @cached_property
     def prompts(self) -> Prompts:
         """The studied examples as prompts that stop before the paraphrase's verb."""
-        if self.prefix == "fixed":
-            return self.fixed_prompts
-        prompts = self.task.prompts(self.model, self.studied_examples)
+        return self.fixed_prompts if self.prefix == "fixed" else self._prompts_of(self.studied_examples)
+
+    @cached_property
+    def balanced_prompts(self) -> Prompts:
+        """Each studied pair in both tenses, in which what the model prefers whatever the source cancels."""
+        pairs = dict.fromkeys(pair for pair, _ in self.studied_examples)
+        return self._prompts_of([(pair, tense) for pair in pairs for tense in TENSES])
+
+    def _prompts_of(self, examples: list[Example]) -> Prompts:
+        prompts = self.task.prompts(self.model, examples)
         # The halves of a pair stay one unit even where the model paraphrased them differently.
-        groups = pd.factorize(pd.Series([pair.source.text("past") for pair, _ in self.studied_examples]))[0]
+        groups = pd.factorize(pd.Series([pair.source.text("past") for pair, _ in examples]))[0]
         return replace(prompts, columns=labels(prompts).assign(group=groups))
 
     @cached_property
     def even_prompts(self) -> Prompts:
         """Prompts whose two tenses have as many tokens, for the parts `route` and `feature`."""
-        prompts = drawn_for_one_length(self.model, self.task, self.size) if self.prefix == "fixed" else self.prompts
-        return self.even(prompts)
+        if self.prefix == "fixed":
+            return self.even(drawn_for_one_length(self.model, self.task, self.size))
+        return self.even(self.balanced_prompts)
 
     def even(self, prompts: Prompts) -> Prompts:
         """Up to the study's count of examples, among those that have as many tokens as their counterfactuals."""
         rows = of_one_length(prompts)[: self.size]
-        if labels(prompts)["verb"].iloc[rows].nunique() < LEAST_VERBS:
-            raise TooFewVerbs(f"fewer than {LEAST_VERBS} of the words that change have as many tokens in both forms")
+        if (verbs := labels(prompts)["verb"].iloc[rows].nunique()) < LEAST_VERBS:
+            raise TooFewVerbs(
+                f"it needs {LEAST_VERBS} verbs, and the {len(rows)} examples drawn whose two forms have as many tokens "
+                f"have {verbs}"
+            )
         return prompts.take(rows)
 
     @cached_property
@@ -173,6 +194,17 @@ class Setting:
             )
         assert measured.counterfactual is not None
         return estimate(measured.clean["logit_diff"] - measured.counterfactual["logit_diff"], labels(prompts)["group"])
+
+
+def shared_word_findings(place: str, words: pd.Series, verbs: pd.Series) -> list[str]:
+    """Where the tense is on an auxiliary, the word that shows it was trained on, whichever verbs are held out."""
+    is_shared = verbs.groupby(words).transform("nunique") > 1
+    if not is_shared.any():
+        return []
+    return [
+        f"In {is_shared.mean():.0%} of the examples, {place} is a word that goes with other verbs too, such as "
+        f"{words[is_shared].mode()[0]!r}. Holding verbs out does not hide that word."
+    ]
 
 
 def counted(outcomes: pd.Series) -> str:

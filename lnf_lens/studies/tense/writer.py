@@ -47,7 +47,9 @@ class Leader:
 
 
 def no_effect_sentence(feature: str, gap: Estimate, consequence: str) -> str:
+    """For a gap that is not clearly above zero."""
+    verdict = "an effect the wrong way" if gap[2] < 0 else "no clear effect"
     return (
-        f"Changing the source's {feature} lowers the logit difference by {with_interval(*gap)}. That is no clear "
-        f"effect, {consequence}."
+        f"Changing the source's {feature} lowers the logit difference by {with_interval(*gap)}. That is {verdict}, "
+        f"{consequence}."
     )
