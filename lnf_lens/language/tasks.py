@@ -1,6 +1,7 @@
 """Tense-transfer prompts: a sentence, then its paraphrase up to the tensed verb."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +17,10 @@ from lnf_lens import limits
 from lnf_lens.choices import STYLES, TASKS
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.language.corpus import Corpus, read_corpus
-from lnf_lens.language.grammar import OTHER_TENSE, TENSES, is_regular
-from lnf_lens.language.sentences import Pair, generate_pairs, worked_pairs
+from lnf_lens.language.grammar import OTHER_TENSE, TENSES, WORD, is_regular
+from lnf_lens.language.sentences import Clause, Pair, generate_pairs, worked_pairs
 from lnf_lens.models.adapter import Model
+from lnf_lens.prompts.endings import NO_TOKEN
 from lnf_lens.prompts.prompts import Prompts
 
 _REQUESTS = {
@@ -29,6 +31,7 @@ _REQUESTS = {
 # For pairs of one length, so many more are drawn.
 _DRAWS_PER_EXAMPLE, _EXTRA_DRAWS = 8, 64
 _WORKED_EXAMPLES = 4
+_NEXT_WORD_OR_MARK = re.compile(rf"\s*(?:{WORD.pattern}|\d+|\S)")
 Sentences: TypeAlias = str | Path | pd.DataFrame | None
 Example = tuple[Pair, str]
 
@@ -120,9 +123,19 @@ class Task:
         return cells
 
     def prompts(self, model: Model, examples: Sequence[Example], until: str = "verb", **options: Any) -> Prompts:
+        def tokenised(table: pd.DataFrame) -> Prompts:
+            exact = self._spaced_exactly(table, examples, until)
+            return Prompts.from_frame(model, exact, chat=self.style == "chat", verbatim=True, **options)
+
         table = self.table(examples, until)
-        exact = self._spaced_exactly(table, examples, until)
-        prompts = Prompts.from_frame(model, exact, chat=self.style == "chat", verbatim=True, **options)
+        prompts = tokenised(table)
+        if until == "verb" and (nested := _one_form_begins_the_other(prompts)):
+            # " mend" is likelier than " mend" + "ed" whatever the model means, so both run on to the next word.
+            for row in nested:
+                pair, tense = examples[row]
+                table.loc[row, "answer"] = _through_next_word(pair.paraphrase, tense)
+                table.loc[row, "foil"] = _through_next_word(pair.paraphrase, OTHER_TENSE[tense])
+            prompts = tokenised(table)
         own, other = (_with_positions(side, until) for side in (prompts, prompts.paired()))
         return replace(own, counterfactual=other, texts=table)
 
@@ -137,6 +150,20 @@ class Task:
         for name in table.filter(["answer", "foil"]):
             exact[name] = [gap + word for gap, word in zip(gaps, table[name], strict=True)]
         return exact
+
+
+def _one_form_begins_the_other(prompts: Prompts) -> list[int]:
+    """The rows in which the answer's tokens are the first of the foil's, or the reverse."""
+    assert prompts.foils is not None
+    width = min(prompts.answers.shape[1], prompts.foils.shape[1])
+    answers, foils = prompts.answers[:, :width], prompts.foils[:, :width]
+    agrees = (answers == foils) | (answers == NO_TOKEN) | (foils == NO_TOKEN)
+    return np.flatnonzero(agrees.all(1)).tolist()
+
+
+def _through_next_word(clause: Clause, tense: str) -> str:
+    next_word = _NEXT_WORD_OR_MARK.match(clause.endings[TENSES.index(tense)])
+    return clause.form(tense) + (next_word[0] if next_word else "")
 
 
 def _shuffled(corpus: Corpus, seed: int) -> Int[np.ndarray, " pair"]:

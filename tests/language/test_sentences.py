@@ -240,3 +240,12 @@ def test_number_and_voice_change_one_word(feature, answers, gpt2):
     assert gpt2.tokenizer.batch_decode(prompts.answers[:2]) == answers
     differs = prompts.tokens != prompts.paired().tokens
     assert differs.any(1).all() and not (differs & ~prompts.locate("src_verb_tok")).any()
+
+
+def test_neither_form_is_the_start_of_the_other(lm):
+    """Otherwise the shorter is the likelier whatever the model does, and counts as written when the longer is."""
+    rows = "It {was/is} mended. | Cooks {mended/mend} the sock.\nIt {was/is} sold. | Cooks {sold/sell} the sock."
+    prompts = ll.tense_prompts(lm, sentences=sentences.table(rows), style="zero_shot")
+    answers = [lm.tokenizer.decode(row[row >= 0]) for row in prompts.answers]
+    assert answers == [" mended the", " mend the", " sold", " sell"]
+    assert prompts.foils.equal(prompts.answers[[1, 0, 3, 2]]) and prompts.paired().answers.equal(prompts.foils)
