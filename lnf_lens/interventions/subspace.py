@@ -48,6 +48,13 @@ class Subspace:
     _seen: frozenset[bytes] = frozenset()
 
     def __post_init__(self) -> None:
+        adapter = adapt(self.model)
+        check_layers(adapter, [self.layer])
+        if self.basis.ndim != 2 or len(self.basis) != adapter.d_model:
+            raise LensError(
+                f"a basis of this model is [{adapter.d_model}, rank], not {list(self.basis.shape)}; "
+                "Subspace.spanned_by takes a vector, or rows of them"
+            )
         if not torch.allclose(self.basis.T @ self.basis, torch.eye(self.rank).to(self.basis), atol=_ROUNDING):
             raise LensError("a basis has orthonormal columns; Subspace.spanned_by makes one of any vectors")
 
@@ -187,7 +194,8 @@ def fit_subspace(
     check_range("seed", seed, 0, 2**63 - 1)
     # The steps meet no more prompts than this.
     used = prompts.take(np.sort(np.random.default_rng(seed).permutation(len(prompts))[: steps * PROMPTS_A_STEP]))
-    return fitted(Aligner(engine.on(used), tap, seed), tap, rank, steps, match, shuffled)
+    with torch.inference_mode(False):
+        return fitted(Aligner(engine.on(used), tap, seed), tap, rank, steps, match, shuffled)
 
 
 def fitted(aligner: Aligner, tap: Tap, rank: int, steps: int, match: str, shuffled: bool = False) -> Subspace:

@@ -78,7 +78,7 @@ def _dictionary_lemmas(word: str) -> dict[str, tuple[str, ...]]:
 
 
 def is_plural(noun: str) -> bool:
-    return noun.lower() not in lemminflect.getLemma(noun.lower(), upos="NOUN")
+    return noun.lower() in ("people", "police") or noun.lower() not in lemminflect.getLemma(noun.lower(), upos="NOUN")
 
 
 def is_regular(lemma: str) -> bool:
@@ -198,6 +198,9 @@ def find_tensed_verb(text: str, lemma: str) -> TensedVerb | None:
         following = words[at + 1] if at + 1 < len(words) else ""
         # "The box carried by the nurse" has no tense.
         if previous in _BEFORE_NON_FINITE or (following == "by" and word in inflections(lemma, "VBN")):
+            continue
+        # In "A new design was drawn", it is a noun.
+        if following in BE and word not in _WITHOUT_CONTENT:
             continue
         if found := _tense_of(word, previous, lemma):
             tense, other_form = found

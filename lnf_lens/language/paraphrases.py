@@ -40,6 +40,11 @@ def outcome(text: str, pair: Pair, tense: str) -> str:
 
 def tensed_verb(text: str, pair: Pair) -> TensedVerb | None:
     """The first of the pair's own tensed forms or, in English, of any that its verb or an auxiliary can have."""
+    # A text that starts as the given paraphrase does needs no guess at which word is the verb.
+    given = pair.paraphrase
+    for tense in TENSES:
+        if re.match(rf"{re.escape(given.before + given.form(tense))}(?![\w'’])", text):
+            return TensedVerb(len(given.before), given.form(tense), tense, given.form(OTHER_TENSE[tense]))
     found = []
     for clause in (pair.paraphrase, pair.source):
         if pair.is_english and plain_words(clause.forms[1])[0] not in ("can", "will", "may", "shall"):

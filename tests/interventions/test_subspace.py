@@ -130,3 +130,15 @@ def test_matching_the_whole_stream_does_not_overshoot_it(planted):
     shares = fit.evaluate(prompts).to_frame().set_index("patched")["share"]
     assert shares["whole stream"] == pytest.approx(0.5, abs=1e-3)
     assert shares["subspace"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_basis_of_another_model_is_refused(lm):
+    with pytest.raises(ll.LensError, match=r"is \[32, rank\], not \[8, 2\]"):
+        ll.Subspace(lm, torch.eye(8)[:, :2], 1, "last")
+
+
+def test_it_fits_in_inference_mode(lm):
+    with torch.inference_mode():
+        inside = ll.fit_subspace(lm, ll.Prompts.from_frame(lm, tiny.frame()), 1, steps=2)
+    outside = ll.fit_subspace(lm, ll.Prompts.from_frame(lm, tiny.frame()), 1, steps=2)
+    torch.testing.assert_close(inside.basis, outside.basis)

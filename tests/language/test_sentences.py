@@ -96,6 +96,8 @@ def test_a_users_own_sentences(lm):
         ("The design pleases, so she designs more.", "design", ("designs", "present", "designed")),
         ("The nurse had carried it.", "carry", ("had", "past", "has")),
         ("The pilots never found it.", "find", ("found", "past", "find")),
+        ("A new design was drawn.", "design", ("was", "past", "is")),
+        ("The people found it.", "find", ("found", "past", "find")),
         ("So I was told.", "tell", ("was", "past", "am")),
         ("The box will be carried.", "carry", None),
         ("The box carried by the nurse.", "carry", None),
@@ -194,6 +196,11 @@ def test_a_given_paraphrase_that_begins_with_its_source_is_no_copy():
     ]
 
 
+def test_a_noun_that_is_spelt_like_the_verb_does_not_give_the_tense():
+    pair = pair_of("The men {guarded/guard} the gate. | The gate guards {guarded/guard} it.")
+    assert outcome("The gate guards guarded it.", pair, "past") == "kept"
+
+
 def test_two_verbs_whose_lengths_cancel_are_not_of_one_length(lm):
     # The tiny tokenizer spells all four in bytes.
     table = sentences.table("A cook {sat/sits} and {yelled/yells}. | He {was/is} loud.")
@@ -248,4 +255,4 @@ def test_neither_form_is_the_start_of_the_other(lm):
     prompts = ll.tense_prompts(lm, sentences=sentences.table(rows), style="zero_shot")
     answers = [lm.tokenizer.decode(row[row >= 0]) for row in prompts.answers]
     assert answers == [" mended the", " mend the", " sold", " sell"]
-    assert prompts.foils.equal(prompts.answers[[1, 0, 3, 2]]) and prompts.paired().answers.equal(prompts.foils)
+    assert prompts.foils.equal(prompts.answers[[1, 0, 3, 2]])

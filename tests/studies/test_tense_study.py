@@ -157,13 +157,13 @@ def test_always_guessing_the_commoner_number_does_not_pass_for_reading_it(lm, mo
     rows = [f"The cook {n} {{{verb}ed/{verb}s}} it. | It {{was/is}} done." for verb in verbs for n in range(10)]
     rows += [f"The cooks {{{verb}ed/{verb}}} it. | It {{was/is}} done." for verb in verbs]
 
-    def noise(model, prompts, *_):
-        stream = np.random.default_rng(0).normal(size=(len(prompts), 2))
+    def blank(model, prompts, *_):
+        stream = np.zeros((len(prompts), 2))
         return stream, stream[:, None]
 
-    monkeypatch.setattr("lnf_lens.studies.tense.concentration.stream_and_heads", noise)
+    monkeypatch.setattr("lnf_lens.studies.tense.concentration.stream_and_heads", blank)
     study = ll.TenseStudy(lm, sentences=sentences.table("\n".join(rows)), style="zero_shot")
-    assert concentration(study, 1).tables["concentration"].query("feature == 'number'")["accuracy"].max() < 0.8
+    assert concentration(study, 1).tables["concentration"].query("feature == 'number'")["accuracy"].max() == 0.5
 
 
 def test_an_auxiliary_is_not_passed_off_as_held_out():
@@ -184,3 +184,16 @@ def test_subspaces_see_both_tenses_where_the_model_paraphrases_one(lm, monkeypat
     monkeypatch.setattr(setting, "continuations", lambda *_: replies)
     assert set(study.prompts.columns["tense"]) == {"past"}
     assert study.even_prompts.columns["tense"].tolist() == ["past", "present"] * 8
+
+
+def test_a_result_to_build_on_leaves_the_runs_folder_as_it_is(lm, tmp_path):
+    study = ll.TenseStudy(lm, examples=8, style="zero_shot", layers=[2], job=ll.Job(tmp_path, overwrite=True))
+    report = study.run("behaviour")
+    assert study.leading_head[0] == 2 and repr(ll.load(tmp_path)) == repr(report)
+
+
+def test_one_pair_is_not_ablated_with_its_own_mean(lm):
+    rows = [f"A nurse {{{verb}ed/{verb}s}} it. | A box {{was/is}} so." for verb in ("lift", "kick", "paint")]
+    rows.append("A nurse {went/goes} far. | The nurse {was/is} so.")
+    part = ll.TenseStudy(lm, sentences=sentences.table("\n".join(rows)), style="zero_shot").induction()
+    assert "in one pair alone" in repr(part) and not part.tables["induction_ablation"]["earlier_match"].any()

@@ -23,7 +23,7 @@ def behaviour(setting: Setting) -> Study:
     """How often the model's paraphrase keeps the source's tense."""
     metrics = choose_metrics(setting.fixed_prompts, ["logit_diff", "logprob"])
     with setting.sharing():
-        clean = Engine(setting.model, setting.fixed_prompts, job=setting.job).measure([], metrics).clean
+        clean = Engine(setting.model, setting.fixed_prompts, job=setting.sweep_job).measure([], metrics).clean
     fixed = labels(setting.fixed_prompts).assign(**clean, kept=clean["logit_diff"] > 0)
     generated = setting.generated.assign(group=fixed["group"], kept=setting.generated["outcome"] == KEPT)
     judged = generated[generated["outcome"].isin(PARAPHRASES)]

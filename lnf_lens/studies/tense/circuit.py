@@ -35,7 +35,7 @@ def circuit(setting: Setting) -> Study:
 
 
 def _travel(setting: Setting) -> Study:
-    options: dict[str, Any] = {"layers": setting.layers, "position": list(_POSITIONS), "job": setting.job}
+    options: dict[str, Any] = {"layers": setting.layers, "position": list(_POSITIONS), "job": setting.sweep_job}
     layers = sweep_layers(setting.model, setting.prompts, ["resid", "mlp"], **options)
     summary = layers.summary()
     findings = [
@@ -98,7 +98,7 @@ def _feeding(setting: Setting) -> Study:
 
 
 def _paths_into(setting: Setting, writer: Head, into: str, position: str) -> Effects:
-    sweep = partial(sweep_paths, setting.model, head=writer, into=into, sender_position=position, job=setting.job)
+    sweep = partial(sweep_paths, setting.model, head=writer, into=into, sender_position=position, job=setting.sweep_job)
     prompts = setting.prompts
     if len(prompts) < _LEAST_FOR_SCREENING:
         return sweep(prompts)

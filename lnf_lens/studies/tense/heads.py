@@ -32,7 +32,9 @@ def heads(setting: Setting) -> Study:
     with setting.sharing():
         # logprob needs the whole vocabulary, which for every head would double the sweep's time.
         metrics = ["logit_diff", "logprob"]
-        of_featured = sweep_heads(setting.model, setting.prompts, _MODES, metrics, heads=featured, job=setting.job)
+        of_featured = sweep_heads(
+            setting.model, setting.prompts, _MODES, metrics, heads=featured, job=setting.sweep_job
+        )
     shown = of_featured.summary(by="tense")
     shown = shown.pivot(index=["layer", "head", "metric"], columns=["mode", "tense"], values="drop").sort_index(axis=1)
     shown.columns = [f"{mode}, {tense}" for mode, tense in shown.columns]
@@ -49,7 +51,7 @@ def heads(setting: Setting) -> Study:
     per_example = table.per_example()
     histogram = per_example.merge(edges.loc[indices, ["layer", "head", "name"]])
     first = setting.prompts.take(range(min(_ROW_EXAMPLES, len(setting.prompts))))
-    rows = [attention_row(setting.model, first, head, job=setting.job) for head in featured]
+    rows = [attention_row(setting.model, first, head, job=setting.sweep_job) for head in featured]
     verdict, test = dissociation(table, setting.among_layers)
     if not leader.is_writer:
         verdict, test = "With no writer, there is no dissociation to test.", test[:0]

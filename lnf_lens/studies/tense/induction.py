@@ -38,7 +38,13 @@ def induction(setting: Setting) -> Study:
     ).numpy()
     patterns, ablations = [], []
     for match, verb in _CONDITIONS.items():
-        if (matches == match).any():
+        pairs = labels(prompts)["group"][matches == match].nunique()
+        if pairs == 1:
+            findings.append(
+                f"On {data}, the token before the source verb {verb} the last token in one pair alone, which is too "
+                "few for a mean to ablate with."
+            )
+        elif pairs:
             chosen = prompts.take(matches == match)
             finding, pattern, ablation = _condition(setting, chosen, best)
             findings.append(
@@ -74,7 +80,7 @@ def _condition(setting: Setting, prompts: Prompts, best: list[Head]) -> tuple[st
         scores = pattern_scores(setting.model, prompts)
     layers, heads = zip(*best, strict=True)
     score = estimate(scores.scores["induction"][:, layers, heads].mean(1), labels(prompts)["group"])
-    options = {"sizes": [len(best)], "random_sets": _RANDOM_SETS, "seed": setting.seed, "job": setting.job}
+    options = {"sizes": [len(best)], "random_sets": _RANDOM_SETS, "seed": setting.seed, "job": setting.sweep_job}
     with setting.sharing():
         ablation = ablation_curve(setting.model, prompts, best, "mean", **options).to_frame()  # type: ignore[arg-type]
     row = ablation.iloc[0]

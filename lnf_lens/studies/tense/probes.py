@@ -157,7 +157,7 @@ def _similarity(data: _Data, middle: int) -> Study:
     }
     findings = [
         f"On {data.name} at layer {middle}, the source-verb and generated-verb probes have a cosine of "
-        f"{at['cosine']}, between a floor of {at['floor']} and a split-half ceiling of {at['ceiling']} (ranges over "
+        f"{at['cosine']}, beside a floor of {at['floor']} and a split-half ceiling of {at['ceiling']} (ranges over "
         f"splits). The source's probe gets {_share(transfer, layer=middle, test='source to generated')} right at the "
         f"generated verb, and the reverse {_share(transfer, layer=middle, test='generated to source')}.",
         f"The two verbs' centred representations have a cosine of {at['same example']}, against {at['another verb']} "

@@ -47,7 +47,7 @@ def route(setting: Setting, circuit_of: Callable[[], Circuit]) -> Study:
     if not gap[1] > 0:
         return Study("", [Section(_TITLE, [no_effect_sentence("tense", gap, "so there is no route to find")])])
     circuit = circuit_of()
-    setting.job.write(ROUTE_FILE, circuit.encode)
+    setting.sweep_job.write(ROUTE_FILE, circuit.encode)
     tables = {"route": circuit.to_frame(), "route_curve": circuit.curve, "route_prompts": prompts.to_frame()}
     tables["route_roles"] = roles(tables["route"])
     findings = [
@@ -68,7 +68,7 @@ def route_circuit(setting: Setting) -> Circuit:
     prompts = setting.even_prompts
     by_verb = replace(prompts, columns=labels(prompts).assign(group=labels(prompts)["verb"]))
     places = PLACES if set(PLACES) <= set(prompts.span_names) else (VERB, LAST)
-    options: dict[str, Any] = {"learning_steps": _LEARNING_STEPS, "seed": setting.seed, "job": setting.job}
+    options: dict[str, Any] = {"learning_steps": _LEARNING_STEPS, "seed": setting.seed, "job": setting.sweep_job}
     return find_circuit(setting.model, by_verb, by_position=places, **options)
 
 
@@ -77,7 +77,9 @@ def straight_share(setting: Setting, prompts: Prompts) -> tuple[float, float, fl
     between = [Tap(RESID, layer, "after_src_verb") for layer in range(setting.adapter.n_layers)]
     variant = [Replace(tap, None, COUNTERFACTUAL) for tap in between]
     with setting.sharing():
-        (relayed,) = interchange_table(Engine(setting.model, prompts, job=setting.job), {"": variant}).itertuples()
+        (relayed,) = interchange_table(
+            Engine(setting.model, prompts, job=setting.sweep_job), {"": variant}
+        ).itertuples()
     return 1 - relayed.share, 1 - relayed.share_high, 1 - relayed.share_low
 
 

@@ -1,6 +1,7 @@
 """The model, data and first sweep that the study's parts share."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -54,11 +55,13 @@ class Setting:
     ) -> None:
         """`prefix="generated"` cuts the model's own paraphrase before its tensed verb, in place of the fixed prefix.
 
-        `layers` limits the sweeps. The probes use four times `examples`, and steering at most 40.
+        `layers` limits the sweeps. The probes use four times `examples`, and steering at most 40. Only `run` uses a
+        `job` that has a folder.
         """
         check_choice("prefix", prefix, PREFIXES)
         check_range("examples", examples, 2 * LEAST_VERBS, limits.TENSE_EXAMPLES)
         self.model, self.prefix, self.seed, self.job = model, prefix, seed, job or Job()
+        self._is_running = False
         self.adapter, self.task, self.size = adapt(model), Task.of(task, style, seed, sentences), examples
         self.layers = sorted(check_layers(self.adapter, layers))
         self.examples = self.task.examples(examples)
@@ -98,6 +101,21 @@ class Setting:
     def sharing(self) -> AbstractContextManager[None]:
         """Sweeps of `prompts` inside this use one clean pass."""
         return sharing_clean_passes(self._clean_passes)
+
+    @property
+    def sweep_job(self) -> Job:
+        """A folder holds one run. A sweep outside `running` would be refused there or, with overwrite, replace it."""
+        return self.job if self._is_running or self.job.folder is None else Job()
+
+    @contextmanager
+    def running(self, parts: list[str]) -> Iterator[None]:
+        """Inside this, `job` holds its folder for a run of these parts."""
+        self._is_running = True
+        try:
+            with self.job.running("tense", lambda: self.identity() | {"parts": parts}):
+                yield
+        finally:
+            self._is_running = False
 
     def identity(self) -> dict[str, Any]:
         """All that the results depend on, by which a saved run is recognised."""
@@ -173,8 +191,8 @@ class Setting:
         rows = of_one_length(prompts)[: self.size]
         if (verbs := labels(prompts)["verb"].iloc[rows].nunique()) < LEAST_VERBS:
             raise TooFewVerbs(
-                f"it needs {LEAST_VERBS} verbs, and the {len(rows)} examples drawn whose two forms have as many tokens "
-                f"have {verbs}"
+                f"it needs examples with as many tokens in both forms for {LEAST_VERBS} verbs, and those drawn have "
+                f"them for {verbs}"
             )
         return prompts.take(rows)
 
@@ -183,13 +201,13 @@ class Setting:
         """Every head in every mode, in one pass."""
         with self.sharing():
             return edge_table(
-                self.model, self.prompts, "logit_diff", layers=self.layers, also=("mean", "patch"), job=self.job
+                self.model, self.prompts, "logit_diff", layers=self.layers, also=("mean", "patch"), job=self.sweep_job
             )
 
     def gap(self, prompts: Prompts) -> tuple[float, float, float]:
         """The whole effect, with its interval: how far logit_diff drops from the prompts to their counterfactuals."""
         with self.sharing():
-            measured = Engine(self.model, prompts, job=self.job).measure(
+            measured = Engine(self.model, prompts, job=self.sweep_job).measure(
                 [], [NAMED["logit_diff"]], with_counterfactual=True
             )
         assert measured.counterfactual is not None

@@ -124,7 +124,7 @@ def _moves(setting: Setting, training: Prompts) -> list[_Move]:
 def _flips(setting: Setting, prompts: Prompts, edits: list[Transform]) -> Measured:
     """With the other tense as the answer and no foil, accuracy says exactly whether greedy decoding gives that form."""
     assert prompts.foils is not None
-    engine = Engine(setting.model, replace(prompts, answers=prompts.foils, foils=None), job=setting.job)
+    engine = Engine(setting.model, replace(prompts, answers=prompts.foils, foils=None), job=setting.sweep_job)
     return engine.measure([[edit] for edit in edits], [NAMED["accuracy"]])
 
 

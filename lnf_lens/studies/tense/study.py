@@ -78,7 +78,7 @@ class TenseStudy(Setting):
         for part in wanted or [""]:
             check_choice("part", part, ALL_PARTS)
         chosen = [part for part in ALL_PARTS if part in wanted]
-        with self.job.running("tense", lambda: self.identity() | {"parts": chosen}):
+        with self.running(chosen):
             title = f"Tense transfer in {self.model.cfg.model_name}: {self.task.name}, {self.task.style}"
             data = [] if "behaviour" in chosen else data_sections(self)
             opening = Study("", data, {"prompts": self.prompts.to_frame()})
