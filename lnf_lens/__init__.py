@@ -24,6 +24,8 @@ _HOMES = {
     "boolean.functions.function": ["BooleanFunction"],
     "boolean.normal_form.lnf": ["LNF"],
     "boolean.training.runs": ["train"],
+    "boolean.analysis.descriptions": ["describe_heads"],
+    "boolean.analysis.explanation": ["explain"],
     "boolean.analysis.usefulness": ["predict_usefulness"],
     "boolean.analysis.redundancy": ["redundancy", "prune"],
     "boolean.complexity.bounds": ["head_complexity"],

@@ -1,5 +1,7 @@
 """The public names for editors and type checkers. `__init__.py` loads the same ones lazily."""
 
+from lnf_lens.boolean.analysis.descriptions import describe_heads as describe_heads
+from lnf_lens.boolean.analysis.explanation import explain as explain
 from lnf_lens.boolean.analysis.redundancy import prune as prune
 from lnf_lens.boolean.analysis.redundancy import redundancy as redundancy
 from lnf_lens.boolean.analysis.usefulness import predict_usefulness as predict_usefulness

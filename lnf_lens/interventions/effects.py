@@ -1,6 +1,6 @@
 """The result of a sweep: every variant's effect on every example."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -227,6 +227,10 @@ class Effects(Shown):
 
         >>> effects.plot(top=3).show()
         """
+        return self.plot_with_stars(self.top(top).index)
+
+    def plot_with_stars(self, rows: Iterable[int]) -> figures.Figure:
+        """`plot`, with its stars on these rows of `summary()`."""
         summary = self.summary()
         metrics = self.variants["metric"].unique()
         label = f"drop in {metrics[0]}" if len(metrics) == 1 else "drop"
@@ -236,7 +240,7 @@ class Effects(Shown):
             return figures.bars(summary.assign(edit=names), "edit", "drop", label, colour)
         across, down = self._axes
         summary[across], summary["mode"] = self.variants[across], self.variants["mode"]
-        summary["star"] = summary.index.isin(self.top(top).index)
+        summary["star"] = summary.index.isin(list(rows))
         if across == "head":
             names = self.variants["component"].str.upper()
             summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)

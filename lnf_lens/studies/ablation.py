@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from lnf_lens import limits
+from lnf_lens.boolean.analysis.descriptions import describe_heads
+from lnf_lens.boolean.analysis.explanation import explain
+from lnf_lens.boolean.analysis.redundancy import Redundancy
 from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.normal_form.coefficients import wide_frame
+from lnf_lens.boolean.normal_form.lnf import LNF
+from lnf_lens.boolean.normal_form.simplest import EXPLAINED
 from lnf_lens.boolean.training.runs import RUNS_FILE, Runs, check_seeds, choose_recipe, train
 from lnf_lens.digest import digest
 from lnf_lens.engine.engine import Engine
@@ -30,6 +36,13 @@ from lnf_lens.studies.study import Study
 from lnf_lens.tables.write import csv_bytes
 
 _PLOTTED_SEEDS = 32
+_DESCRIBED_HEADS = 8
+# Beyond so many inputs × heads, the test of the formulas would take longer than the sweep.
+_MOST_EXPLAINED_VALUES = 2**14
+_WHAT_NEEDED_MEANS = (
+    "Gold stars mark the heads that are needed: replacing one by its mean gets some input wrong. A needed head's mean "
+    "drop can be small or negative, since it helps on some inputs and hinders on others."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,11 +83,13 @@ def ablate_function(
     *,
     layers: Layers = None,
     position: Positions = "last",
-    top: int = 1,
+    top: int | None = None,
     job: Job | None = None,
     **training: Any,
 ) -> Ablation:
     """Train `function`, sweep the heads of each solved seed, and set the LNF's predictions beside the measurements.
+
+    Stars go to the heads that are needed or, with `top`, to each seed's largest drops.
 
     >>> ll.ablate_function("majority:5", heads=3, seeds=4, mode=["zero", "mean"]).to_frame()
     """
@@ -109,12 +124,19 @@ def _predicted_drops(runs: Runs, effects: Effects) -> np.ndarray:
     return predicted
 
 
-def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
+def _function_report(runs: Runs, effects: Effects, top: int | None) -> Ablation:
     solved, predicted = runs.solved_seeds, _predicted_drops(runs, effects)
     coefficients = runs.coefficients().query("seed in @solved")
     heads = effects.summary().assign(seed=effects.variants["seed"], mode=effects.variants["mode"])
     findings = [f"{len(solved)} of {len(runs.seeds)} seeds get the whole truth table right. Means are over all inputs."]
-    plots = [effects.select(seed=solved[:_PLOTTED_SEEDS]).plot(top)]
+    needed = {seed: Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean").any(0) for seed in solved}
+    heads["needed"] = [needed[seed][head] for seed, head in zip(heads["seed"], effects.variants["head"], strict=True)]
+    plotted, plotted_rows = effects.select(seed=solved[:_PLOTTED_SEEDS]), heads["seed"].isin(solved[:_PLOTTED_SEEDS])
+    if top is None:
+        stars, starred = _WHAT_NEEDED_MEANS, np.flatnonzero(heads["needed"][plotted_rows])
+    else:
+        stars, starred = f"Gold stars mark each seed's largest drops, {top} at most.", plotted.top(top).index.to_numpy()
+    plots = [plotted.plot_with_stars(starred)]
     if not np.isnan(predicted).all():
         heads["predicted_drop"] = predicted.mean(0)
         error = np.nanmax(np.abs(predicted - effects.drop))
@@ -125,9 +147,10 @@ def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
     shown["measured_drop"] = shown.pop("drop")
     highlights = wide_frame(coefficients.query("seed == @solved[0]")).merge(shown)
     note = "Each head adds (A·x + b)/(C·x + d) to the score. Its coefficients are divided by d."
+    of_first_seed = _head_findings(runs.lnf(solved[0]), runs.functions[0], needed[solved[0]])
     sections = [
-        Section("Which heads matter?", findings, [f"Gold stars mark each seed's {top} largest drop(s).", *plots]),
-        Section(f"The heads of seed {solved[0]}", evidence=[note, highlights]),
+        Section("Which heads matter?", findings, [stars, *plots]),
+        Section(f"The heads of seed {solved[0]}", of_first_seed, [note, highlights]),
         Section("Training", evidence=[runs.to_frame()]),
     ]
     runs_table = runs.to_frame().assign(c=runs.terms.c.numpy())
@@ -135,6 +158,25 @@ def _function_report(runs: Runs, effects: Effects, top: int) -> Ablation:
     return Ablation(
         effects, Study(f"Head ablation: {runs.functions[0].name}, {runs.heads} heads", sections, tables), highlights
     )
+
+
+def _head_findings(lnf: LNF, function: BooleanFunction, needed: Bool[np.ndarray, " head"]) -> list[str]:
+    """Which heads are needed, and what each computes."""
+    contributions, count = lnf.contributions().numpy(), int(needed.sum())
+    findings = [f"In the first solved seed, {count} of the {lnf.heads} heads {'is' if count == 1 else 'are'} needed."]
+    if not needed.all():
+        scores = np.where(needed, contributions, contributions.mean(0)).sum(1) + float(lnf.c)
+        together = ((scores > 0) == function.table).all()
+        how = "all together" if together else "one at a time, but not all together"
+        findings[0] += f" The others can be mean-ablated {how}."
+    explanation = explain(lnf, function) if contributions.size <= _MOST_EXPLAINED_VALUES else None
+    # The needed heads first, and then by how much they vary.
+    shown = np.lexsort((-contributions.std(0), ~needed))[:_DESCRIBED_HEADS].tolist()
+    described = describe_heads(lnf.keep(shown), explanation.detail if explanation else EXPLAINED).to_frame()
+    for head, formula in zip(shown, described["formula"], strict=True):
+        findings.append(f"Head {head} ({'needed' if needed[head] else 'spare'}) adds {formula}.")
+    untested = f"Each formula explains {EXPLAINED:.0%} of its head's variance. To test them by hooks, call explain."
+    return findings + (explanation.findings() if explanation else [untested])
 
 
 def ablate_model(

@@ -22,6 +22,7 @@ def test_the_script_with_no_arguments():
     )
     assert done.stderr == ""
     assert all(word in done.stdout for word in ("A1", "C2", "predicted_drop", "measured_drop"))
+    assert "2 of the 4 heads are needed" in done.stdout and done.stdout.count("(needed) adds") == 2
     (folder,) = Path("results").iterdir()
     assert str(folder) in done.stdout and (folder / "report.html").exists() and (folder / "run.json").exists()
     heads, effects = read_csv(folder / "heads.csv"), read_csv(folder / "effects.csv")

@@ -109,7 +109,7 @@ def wide_frame(frame: pd.DataFrame) -> pd.DataFrame:
     return in_order.rename_axis(columns=None).reset_index()
 
 
-def formula_html(c: float, wide: pd.DataFrame, bits: int, most_heads: int = 8) -> str:
+def formula_html(c: float, wide: pd.DataFrame, bits: int, most_heads: int) -> str:
     """The score as MathML, which shows without any script."""
     parts = [f"<mtext>Φ(x)</mtext><mo>=</mo><mn>{c:.3g}</mn>"]
     for _, head in wide.head(most_heads).iterrows():

@@ -30,8 +30,10 @@ from lnf_lens.boolean.normal_form.coefficients import (
     wide_frame,
 )
 from lnf_lens.boolean.normal_form.model import build_model, read_model
+from lnf_lens.boolean.normal_form.plain_weights import plain_weights
 from lnf_lens.boolean.normal_form.rounding import score_uncertainty
-from lnf_lens.boolean.normal_form.terms import Weights, head_outputs, presence, token_positions
+from lnf_lens.boolean.normal_form.simplest import simplest
+from lnf_lens.boolean.normal_form.terms import Weights, head_outputs, presence, token_positions, token_terms
 from lnf_lens.choices import HEAD_MODES
 from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.report.display import table_html, table_text
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
 Coefficients: TypeAlias = Tensor | np.ndarray | np.number | pd.DataFrame | pd.Series | Sequence | int | float
 Inputs = Tensor | np.ndarray | Sequence[Sequence[int]] | None
 _BLOCK = 2**15
+# A notebook shows the formulas of this many heads.
+_SHOWN = 8
 _EXACT_WAY = "To rebuild an LNF exactly, use lnf.to_model() or LNF(lnf.log_s, lnf.v, lnf.c)"
 
 
@@ -49,8 +53,8 @@ _EXACT_WAY = "To rebuild an LNF exactly, use lnf.to_model() or LNF(lnf.log_s, ln
 class LNF:
     """A one-layer attention model as a formula: its score is c + Σ_h (A_h·x + b_h) / (C_h·x + d_h).
 
-    Make one with `from_model` or `from_coefficients`. It stores each head's attention logit `log_s` and readout value
-    `v` for each token: a 0 at each position, a 1 at each position, and then the query.
+    Make one with `from_model`, `from_weights` or `from_coefficients`. It stores each head's attention logit `log_s` and
+    readout value `v` for each token: a 0 at each position, a 1 at each position, and then the query.
 
     >>> xor = LNF.from_coefficients(A=[[0, 0], [0, 0]], b=[-29, 84], C=[[1, 1], [1, 1]], d=[1, 2], c=-13.25)
     >>> xor.heads, xor.bits
@@ -76,6 +80,39 @@ class LNF:
         [False, False, False, True]
         """
         terms, weights = read_model(model, bits)
+        return cls(terms.log_s[0], terms.v[0], terms.c[0], weights)
+
+    @classmethod
+    def from_weights(
+        cls,
+        token_embeddings: Coefficients,
+        position_embeddings: Coefficients,
+        W_Q: Coefficients,
+        W_K: Coefficients,
+        W_V: Coefficients,
+        W_O: Coefficients,
+        readout: Coefficients,
+        threshold: Coefficients = 0.0,
+        *,
+        scale: float = 1.0,
+    ) -> "LNF":
+        """The normal form of one attention layer with no biases, from any framework's tensors or arrays.
+
+        `token_embeddings` are [3, d_model], for 0, 1 and the query, and `position_embeddings` [bits + 1, d_model].
+        Vectors are rows, as in TransformerLens: W_Q, W_K and W_V are [head, d_model, d_head], and W_O is
+        [head, d_head, d_model]. So transpose the weights of a `torch.nn.Linear`. An attention logit is q·k times
+        `scale`, and the score is `readout` · (the query's final stream) − `threshold`. Sharp attention loses nothing.
+
+        >>> ones = [[[1.0]]]
+        >>> mean_of_tokens = LNF.from_weights([[0], [3], [0]], [[0]] * 3, ones, ones, ones, ones, [1], threshold=1.5)
+        >>> mean_of_tokens.score().tolist()
+        [-1.5, -0.5, -0.5, 0.5]
+        """
+        given = (token_embeddings, position_embeddings, W_Q, W_K, W_V, W_O, readout, threshold, scale)
+        weights = plain_weights(*given)
+        terms = token_terms(weights)
+        if not all(term.isfinite().all() for term in terms):
+            raise LensError("the weights, and their products, must be finite")
         return cls(terms.log_s[0], terms.v[0], terms.c[0], weights)
 
     @classmethod
@@ -295,7 +332,10 @@ class LNF:
 
     def _repr_html_(self) -> str:
         table = self._wide()
-        return formula_html(float(self.c), table, self.bits) + table_html(table)
+        described = [simplest(*terms) for terms in zip(self.log_s[:_SHOWN].numpy(), self.v.numpy(), strict=False)]
+        rows = [(head, each.text(), f"{each.explained:.0%}") for head, each in enumerate(described)]
+        words = pd.DataFrame(rows, columns=["head", "adds about", "variance explained"])
+        return table_html(words) + formula_html(float(self.c), table, self.bits, _SHOWN) + table_html(table)
 
 
 def _check_coefficients(A: Tensor, b: Tensor, C: Tensor, d: Tensor, c: Tensor) -> None:

@@ -66,6 +66,13 @@ def checked_model(model: "HookedTransformer", function: BooleanFunction) -> "Hoo
 
 def read_model(model: "HookedTransformer", bits: int | None = None) -> tuple[Terms, Weights]:
     """The terms of any one-layer attention-only model, and its weights in float64."""
+    from lnf_lens.models.hooked import HookedTransformer
+
+    if not isinstance(model, HookedTransformer):
+        raise LensError(
+            f"this reads a one-layer HookedTransformer, not a {type(model).__name__}; for any other model with one "
+            "attention layer, give its tensors to LNF.from_weights"
+        )
     if reasons := _obstacles(model):
         raise LensError(f"this model has no linear-fractional normal form: {'; '.join(reasons)}")
     bits = model.cfg.n_ctx - 1 if bits is None else bits
@@ -112,11 +119,7 @@ def _with_two_logits(unembedding: Tensor) -> Tensor:
     return pad(unembedding, (2 - unembedding.shape[-1], 0))
 
 
-def _obstacles(model: object) -> list[str]:
-    from lnf_lens.models.hooked import HookedTransformer
-
-    if not isinstance(model, HookedTransformer):
-        return [f"it is a {type(model).__name__}, not a one-layer HookedTransformer"]
+def _obstacles(model: "HookedTransformer") -> list[str]:
     cfg = model.cfg
     found = {
         f"it has {cfg.n_layers} layers, not 1": cfg.n_layers != 1,
