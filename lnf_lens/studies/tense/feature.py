@@ -1,7 +1,7 @@
 """How many dimensions of the stream cause the tense, at each layer and position? And number, and voice?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -104,19 +104,24 @@ class _Search:
         self.table = pd.concat(tables, ignore_index=True)
 
     def _at(self, tap: Tap, whole_share: float) -> Iterator[pd.DataFrame]:
-        line = None
-        for rank in (rank for rank in _RANKS if rank <= self._setting.adapter.d_model):
+        width, line = self._setting.adapter.d_model, None
+        for rank in (rank for rank in _RANKS if rank <= width):
             subspace = fitted(self._aligner, tap, rank, _STEPS, WHOLE)
-            line = line or subspace
-            table = self._tested(tap, {LEARNED: subspace.basis}).assign(cosine=np.nan)
+            line = subspace.basis if line is None else line
+            # One direction is enough if any is, however it was found.
+            bases = {LEARNED: subspace.basis} | (self._lines(tap) if rank == 1 else {})
+            table = self._tested(tap, bases, line)
             yield table
-            if table["share"].item() >= ENOUGH * whole_share:
-                self.subspaces[str(tap.position), tap.layer] = subspace
+            enough = table["patched"][table["share"] >= ENOUGH * whole_share]
+            if len(enough):
+                self.subspaces[str(tap.position), tap.layer] = replace(subspace, basis=bases[enough.iloc[0]])
                 break
         assert line is not None
-        others = self._lines(tap) | {CONTROL: self._aligner.fit(tap, rank, _STEPS, WHOLE, shuffled=True)}
-        others[RANDOM] = random_basis(len(line.basis), rank, seed=self._setting.seed + 1)
-        yield self._tested(tap, others).assign(cosine=[float((line.basis.T @ each).norm()) for each in others.values()])
+        controls = {
+            CONTROL: self._aligner.fit(tap, rank, _STEPS, WHOLE, shuffled=True),
+            RANDOM: random_basis(width, rank, seed=self._setting.seed + 1),
+        }
+        yield self._tested(tap, controls, line)
 
     def _lines(self, tap: Tap) -> dict[str, Basis]:
         """The directions that need no intervention to find."""
@@ -128,9 +133,11 @@ class _Search:
         }
         return {name: normalize(torch.from_numpy(vector).float(), dim=0)[:, None] for name, vector in vectors.items()}
 
-    def _tested(self, tap: Tap, bases: dict[str, Basis]) -> pd.DataFrame:
+    def _tested(self, tap: Tap, bases: dict[str, Basis], line: Basis) -> pd.DataFrame:
         variants = {name: [PatchSubspace(tap, None, basis)] for name, basis in bases.items()}
-        return interchange_table(self._tests, variants).assign(rank=[basis.shape[1] for basis in bases.values()])
+        ranks = [basis.shape[1] for basis in bases.values()]
+        cosines = [float((line.T @ basis).norm()) for basis in bases.values()]
+        return interchange_table(self._tests, variants).assign(rank=ranks, cosine=cosines)
 
 
 def _vectors(feature: str, subspaces: Found) -> pd.DataFrame:
