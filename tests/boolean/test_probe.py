@@ -143,3 +143,11 @@ def test_disguised_copies_are_one_solution_type():
     assert comparison.types.tolist() == [1] + [0] * 13
     for model in range(2, 14):
         torch.testing.assert_close(comparison.aligned(model, 1).score_drops("mean"), one.score_drops("mean"))
+
+
+@pytest.mark.parametrize(("A", "b", "C", "d"), [([90, 120], 2, [30, 40], 1), ([-90, -120], 212, [-30, -40], 71)])
+def test_a_switch_shows_from_its_quiet_corner_in_either_orientation(A, b, C, d):
+    (head,) = head_patterns(ll.LNF.from_coefficients([A], [b], [C], [d])).itertuples()
+    assert 10**head.log10_least_quiet_a_over_b == pytest.approx(45)
+    assert 10**head.log10_least_quiet_c_over_d == pytest.approx(30)
+    assert (head.log10_least_c_over_d > 1) == (C[0] > 0)

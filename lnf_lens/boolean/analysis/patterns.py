@@ -26,6 +26,15 @@ def without_constants(lnf: LNF) -> LNF:
     return replace(lnf, v=lnf.v - at_origin[:, None], c=lnf.c + at_origin.sum()).normalized()
 
 
+def from_quiet_corners(lnf: LNF) -> LNF:
+    """Each head with its inputs negated if need be, so that all zeros is its corner with the least denominator."""
+    zeros, ones, query = torch.arange(2 * lnf.bits + 1).split([lnf.bits, lnf.bits, 1])
+    negated = torch.cat([ones, zeros, query])
+    is_loud_at_zero = lnf.log_s[:, zeros].sum(1, keepdim=True) > lnf.log_s[:, ones].sum(1, keepdim=True)
+    log_s, v = (torch.where(is_loud_at_zero, terms[:, negated], terms) for terms in (lnf.log_s, lnf.v))
+    return LNF(log_s, v, lnf.c)
+
+
 def slopes(lnf: LNF, term: str) -> tuple[Float[Tensor, "head bit"], Float[Tensor, "head 1"]]:
     """A or C, scaled so that each head's largest entry has size 1, and the logarithm of that scale."""
     first = 0 if term == "A" else lnf.bits + 1
@@ -36,16 +45,10 @@ def slopes(lnf: LNF, term: str) -> tuple[Float[Tensor, "head bit"], Float[Tensor
 
 def head_patterns(lnf: LNF) -> pd.DataFrame:
     """A row a head. The ratios are over all x ≠ 0, as log₁₀: their least, and their spread from least to greatest."""
-    A, log_scale_A = slopes(lnf, "A")
-    C, log_scale_C = slopes(lnf, "C")
+    A, C = slopes(lnf, "A")[0], slopes(lnf, "C")[0]
     invariant_A, log_scale_invariant = slopes(without_constants(lnf), "A")
-    log_b = lnf.signed_logs.log[:, [lnf.bits]]
-    log_d = lnf.signed_logs.log[:, -1:]
-    ratios = {
-        "a_over_b": _log10_ratios(A, log_scale_A, log_b),
-        "c_over_d": _log10_ratios(C, log_scale_C, log_d),
-        "invariant_a": _log10_ratios(invariant_A, log_scale_invariant, torch.zeros_like(log_d)),
-    }
+    ratios = _sizes(lnf) | {f"quiet_{name}": sizes for name, sizes in _sizes(from_quiet_corners(lnf)).items()}
+    ratios["invariant_a"] = _log10_ratios(invariant_A, log_scale_invariant, torch.zeros_like(log_scale_invariant))
 
     columns = {"c_sign": C.sum(1).sign().long()}
     for name, by_input in ratios.items():
@@ -58,6 +61,12 @@ def head_patterns(lnf: LNF) -> pd.DataFrame:
     depends = _depends_on(lnf)
     names = [" ".join(f"x{bit + 1}" for bit in np.flatnonzero(row)) for row in depends]
     return frame.assign(depends_on=names, share_of_bits=depends.mean(1))
+
+
+def _sizes(lnf: LNF) -> dict[str, Float[Tensor, "head nonzero_input"]]:
+    """log₁₀ of |A·x|/|b| and of |C·x|/d."""
+    log_b, log_d = lnf.signed_logs.log[:, [lnf.bits]], lnf.signed_logs.log[:, -1:]
+    return {"a_over_b": _log10_ratios(*slopes(lnf, "A"), log_b), "c_over_d": _log10_ratios(*slopes(lnf, "C"), log_d)}
 
 
 def _log10_ratios(
@@ -82,10 +91,12 @@ def _depends_on(lnf: LNF) -> Bool[np.ndarray, "head bit"]:
 
 
 def pattern_tests(patterns: pd.DataFrame, much: float = MUCH_GREATER) -> pd.DataFrame:
-    """Whether each row of `head_patterns` has each pattern. Ã is the invariant A."""
+    """Whether each row of `head_patterns` has each pattern. Ã is the invariant A; y counts from the quiet corner."""
     threshold = math.log10(much)
     return pd.DataFrame(
         {
+            "|A·y| ≫ |b°|": patterns["log10_least_quiet_a_over_b"] > threshold,
+            "|C·y| ≫ d°": patterns["log10_least_quiet_c_over_d"] > threshold,
             "|A·x| ≫ |b|": patterns["log10_least_a_over_b"] > threshold,
             "|C·x| ≫ d": patterns["log10_least_c_over_d"] > threshold,
             "|Ã·x| ≫ 1": patterns["log10_least_invariant_a"] > threshold,

@@ -14,7 +14,9 @@ from lnf_lens.studies.study import Study
 _METHOD = (
     f"≫ means more than {MUCH_GREATER:g} times, on every x ≠ 0. “Along” means a cosine beyond ±0.9. A head is needed "
     "if mean-ablating it flips an input. A, and so |A·x|/|b|, moves with the arbitrary constant; Ã does not. C < 0 "
-    "forces |C·x| < d. Intervals count each seed once."
+    "forces |C·x| < d, so the fair test starts from a head's quiet corner, where its denominator is least: y marks the "
+    "bits that differ from that, and b° and d° are the numerator and the denominator there. "
+    "Intervals count each seed once."
 )
 
 
@@ -66,6 +68,7 @@ def _finding(recipe: str, rates: pd.DataFrame) -> str:
     apart = needed.index[(needed["low"] > untrained["high"]) | (needed["high"] < untrained["low"])]
     differences = "; ".join(f"{name} ({shares[name]} against {untrained['share'][name]:.0%})" for name in apart)
     return (
-        f"Under the {recipe} recipe, |A·x| ≫ |b| holds in {shares['|A·x| ≫ |b|']} of needed heads and |C·x| ≫ d in "
+        f"Under the {recipe} recipe, from the quiet corner, |A·y| ≫ |b°| holds in {shares['|A·y| ≫ |b°|']} of needed "
+        f"heads and |C·y| ≫ d° in {shares['|C·y| ≫ d°']}. From all zeros, they hold in {shares['|A·x| ≫ |b|']} and "
         f"{shares['|C·x| ≫ d']}. Patterns that tell needed heads from untrained ones: {differences or 'none'}."
     )

@@ -26,8 +26,8 @@ _PLOTTED_TYPES = 4
 _METHOD = (
     "A model's profile is each head's contribution over the cube, less its mean, scaled to length 1. Distances are "
     "between profiles, after the best choice of head order and symmetry of f. Runs of one type are within "
-    f"{TYPE_DISTANCE} on average. Ã is (A − (b/d)C)/d, which the arbitrary constant does not move. Each head's "
-    "Ã and C are drawn relative to their largest entry."
+    f"{TYPE_DISTANCE} on average, and their count depends much on that cut. Ã is (A − (b/d)C)/d, which the "
+    "arbitrary constant does not move. Each head's Ã and C are drawn relative to their largest entry."
 )
 
 
@@ -67,7 +67,8 @@ def _finding(recipe: str, trained: Comparison, untrained: Comparison) -> str:
     blocks = np.arange(count) % max(_LEAST_BLOCKS, count // _BLOCK_RUNS)
     near = trained.nearest(blocks)
     closer, low, high = estimate(untrained.nearest(blocks) - near, blocks)
-    verdict = "Solutions recur more than chance" if low > 0 else "Solutions do not recur clearly more than chance"
+    how = "more" if low > 0 else "not clearly more"
+    verdict = f"Solutions are {how} alike than untrained runs, which don't compute f,"
     partial = "" if trained.all_symmetries else f" Only {len(trained.symmetries):,} of f's symmetries were tried."
     return (
         f"{verdict} under the {recipe} recipe: {count} solved runs fall into {trained.types.max() + 1} type(s), the "

@@ -170,5 +170,5 @@ def _exact_finding(recipe: str, stage: str, heads: int, runs: pd.DataFrame) -> s
     )
     return (
         f"{recipe.capitalize()} recipe, {stage}: of {heads} heads, {alone} can be mean-ablated one at a time and "
-        f"{together} together. With the numerators refitted, {runs['fewest_numerators'].mean():.1f} heads suffice."
+        f"{together} together."
     )
