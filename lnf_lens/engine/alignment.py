@@ -31,7 +31,7 @@ from lnf_lens.errors import LensError
 from lnf_lens.models.devices import memory_for
 from lnf_lens.progress import progress_bar
 
-Basis = Float[Tensor, "d_model rank"]
+Basis = Float[Tensor, "d_model _rank"]
 PROMPTS_A_STEP = 8
 # Whose answer a subspace's patch is to give: the counterfactual's, or that of patching the whole stream at that place.
 MATCHES = ("counterfactual", "whole stream")

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lnf_lens as ll
 from lnf_lens.studies.tense import feature, route
+from lnf_lens.studies.tense.dimensions import _rank_text
 from lnf_lens.studies.tense.roles import roles, roles_sentence
 from support.commands import read_csv, run
 
@@ -98,21 +99,32 @@ def test_a_reader_may_send_in_a_gap_or_on_the_answers_own_tokens(later):
 
 def test_the_features_table_is_what_its_subspaces_give(study, monkeypatch):
     monkeypatch.setattr(feature, "_RANKS", (1, 32))
+    # One direction never passes, so the search must go on to the next rank.
+    monkeypatch.setattr(feature, "is_enough", lambda patches, whole_share: patches["rank"] > 1)
     part = study.feature()
-    table = part.tables["subspaces"].query("feature == 'tense'").set_index(["position", "patched"]).sort_index()
+    table = part.tables["subspaces"].query("feature == 'tense'")
     # In layer 0 the two tenses differ at the verb alone.
-    assert table["share"][:, "whole stream"].to_dict() == pytest.approx(
-        {"after_src_verb": 0, "pre_verb_gen": 0, "src_verb_tok": 1}, abs=1e-3
-    )
+    whole = table.query("patched == 'whole stream'").set_index("position")["share"]
+    assert whole.to_dict() == pytest.approx({"after_src_verb": 0, "pre_verb_gen": 0, "src_verb_tok": 1}, abs=1e-3)
     assert repr(part).count("so nothing was fitted") >= 2 and "nan" not in repr(part).split()
-    subspace = study.subspaces["tense", "src_verb_tok", 0]
-    unseen = study.even_prompts.take([key not in subspace._seen for key in study.even_prompts.keys])
-    learned = table.loc["src_verb_tok", "learned"].iloc[-1]
-    assert subspace.rank == learned["rank"] and subspace.evaluate(unseen).share == pytest.approx(
-        learned["share"], abs=1e-3
-    )
-    assert table.loc["src_verb_tok", "learned"]["share"].iloc[0] < 0.9 and "number 32 in layer 0" in repr(part)
-    np.testing.assert_allclose(part.tables["subspace_vectors"].filter(regex=r"d\d")[: subspace.rank], subspace.basis.T)
+    subspace, learned = study.subspaces["tense", "src_verb_tok", 0], table.query("patched == 'learned'")
+    assert learned["rank"].tolist() == [1, 32] and learned["share"].iloc[1] == pytest.approx(1, abs=1e-3)
+    np.testing.assert_allclose(part.tables["subspace_vectors"].filter(regex=r"d\d")[:32], subspace.basis.T)
+
+    is_seen = np.array([key in subspace._seen for key in study.even_prompts.keys])
+    training, unseen = study.even_prompts.take(is_seen), study.even_prompts.take(~is_seen)
+    assert set(training.columns["verb"]).isdisjoint(unseen.columns["verb"])
+    line = ll.fit_subspace(study.model, training, 0, "src_verb_tok", steps=12, match="whole stream")
+    assert line.evaluate(unseen).share == pytest.approx(learned["share"].iloc[0], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("highs", "expected"), [([0.5], "1 in layer 3"), ([0.4, 0.46], "2 in layer 3"), ([0.3, 0.4], "over 2 in layer 3")]
+)
+def test_more_dimensions_are_needed_only_where_fewer_clearly_fall_short(highs, expected):
+    rows = [("whole stream", 32, 0.5, 0.6), *(("learned", rank, 0.25, high) for rank, high in enumerate(highs, 1))]
+    table = pd.DataFrame(rows, columns=["patched", "rank", "share", "share_high"]).assign(layer=3, share_low=0.1)
+    assert _rank_text(table).startswith(expected)
 
 
 def test_a_model_that_ignores_the_tense_has_no_route_and_no_dimension(lm):

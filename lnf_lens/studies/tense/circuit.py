@@ -129,4 +129,4 @@ def _path_finding(into: str, position: str, effects: Effects) -> str:
         f"{row['sender']} ({with_interval(row['drop'], row['low'], row['high'], '.3f')})"
         for _, row in effects.top(3).iterrows()
     ]
-    return f"{_path_name(into, position)}: {', '.join(senders) or 'no sender can be told from zero'}."
+    return f"{_path_name(into, position)}: {', '.join(senders) or 'no sender that was measured can be told from zero'}."

@@ -24,7 +24,6 @@ from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.dimensions import (
     CONTROL,
-    ENOUGH,
     LEARNED,
     LEAST_SHARE,
     MEANS,
@@ -33,6 +32,7 @@ from lnf_lens.studies.tense.dimensions import (
     RANDOM,
     WHOLE,
     dimension_section,
+    is_enough,
     title_of,
 )
 from lnf_lens.studies.tense.setting import Setting, TooFewVerbs, shared_word_findings
@@ -112,7 +112,7 @@ class _Search:
             bases = {LEARNED: subspace.basis} | (self._lines(tap) if rank == 1 else {})
             table = self._tested(tap, bases, line)
             yield table
-            enough = table["patched"][table["share"] >= ENOUGH * whole_share]
+            enough = table["patched"][is_enough(table, whole_share)]
             if len(enough):
                 self.subspaces[str(tap.position), tap.layer] = replace(subspace, basis=bases[enough.iloc[0]])
                 break
