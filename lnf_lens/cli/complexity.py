@@ -44,10 +44,15 @@ def certify(
     print(f"{parsed.name}: {certificate!r}, proved in {result.seconds:.1f} s\nWrote {path}")
 
 
-def verify(file: Annotated[Path, Argument(help="A certificate, or an atlas's certificates.jsonl.")]) -> None:
+def verify(file: Annotated[Path, Argument(help="A certificate, a .jsonl of them, or an atlas's folder.")]) -> None:
     """Check a certificate's two proofs in exact integer arithmetic."""
     from lnf_lens.boolean.complexity.certificate import read_certificates
 
+    if expanded(file).is_dir():
+        from lnf_lens.studies.atlas import verify_atlas
+
+        print(f"valid: all {verify_atlas(expanded(file)):,} classes")
+        return
     bounds = [repr(certificate) for certificate in read_certificates(file)]
     print(f"valid: {bounds[0]}" if len(bounds) == 1 else f"valid: all {len(bounds):,} certificates")
 

@@ -16,7 +16,7 @@ from lnf_lens.paths import expanded
 if TYPE_CHECKING:
     from lnf_lens.jobs.job import Job
 
-FUNCTION_HELP = 'An expression ("x1 ^ x2"), a truth table (0110), a family (parity:4) or a file.'
+FUNCTION_HELP = 'An expression ("x1 ^ x2"), a truth table (0110), a family (parity:4), a mask (0x96) or a file.'
 
 Out = Annotated[Path | None, Option(help="The results folder. Default: under results/, named from the settings.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the folder's run, once the new one is whole.")]

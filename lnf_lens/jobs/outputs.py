@@ -16,7 +16,7 @@ _OUTPUTS = {
     "sweep": ["effects.safetensors"],
     "circuit": _study("circuit curve prompts", "circuit.safetensors", "circuit.json"),
     "training": ["runs.safetensors"],
-    "atlas": _study("atlas open", "atlas.safetensors", "certificates.jsonl"),
+    "atlas": _study("atlas open counts", "atlas.safetensors", "certificates.jsonl", "hardest.jsonl"),
     "ablate": _study("effects heads coefficients runs", "effects.safetensors", "runs.safetensors"),
     "probe": _study(
         "solve_rates solution_types aligned_heads aligned_coefficients head_patterns pattern_rates predictions "

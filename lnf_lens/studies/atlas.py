@@ -1,13 +1,16 @@
 """Certified head complexity for every class of functions on a few bits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import combinations_with_replacement
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from lnf_lens import limits
 from lnf_lens.boolean.complexity import batch, classes
@@ -15,7 +18,9 @@ from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs.job import Job
+from lnf_lens.jobs.replace import current
 from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays
+from lnf_lens.progress import progress_bar
 from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 from lnf_lens.report.page import Section
@@ -23,8 +28,12 @@ from lnf_lens.studies.study import Study
 
 ATLAS_FILE = "atlas.safetensors"
 _SHARD_CLASSES = 1250
-# Fewer slices of the five-bit classes would each exceed the limit on classes.
-_LEAST_PARTS = 10
+_LARGE_SHARD_CLASSES = 12_000
+_SHARD_FUNCTIONS = 2**25
+_BOUND_ARRAYS = ("code", "lower", "upper")
+_HARDEST_KEPT = 100
+# In front of the names of the hardest classes' arrays.
+_HARDEST = "hardest_"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,12 +50,19 @@ class Atlas(Shown):
     bits: int
     arrays: Arrays
 
+    @property
+    def has_every_proof(self) -> bool:
+        """Past a million classes, it holds only the hardest ones' proofs. The rest stay in its job's shards."""
+        return "heads" in self.arrays
+
     @cached_property
-    def _frame(self) -> pd.DataFrame:
-        codes = self.arrays["code"]
-        tables = [format(code, f"0{2**self.bits}b") for code in codes.tolist()]
-        bounds = {name: self.arrays[name] for name in ("lower", "upper")}
-        return pd.DataFrame({"truth_table": tables, "class_size": classes.class_sizes(codes, self.bits), **bounds})
+    def _sizes(self) -> Int[np.ndarray, " function"]:
+        return classes.class_sizes(self.arrays["code"], self.bits)
+
+    def _frame(self, rows: np.ndarray | slice = slice(None)) -> pd.DataFrame:
+        tables = [format(code, f"0{2**self.bits}b") for code in self.arrays["code"][rows].tolist()]
+        bounds = {name: self.arrays[name][rows].astype(int) for name in ("lower", "upper")}
+        return pd.DataFrame({"truth_table": tables, "class_size": self._sizes[rows], **bounds})
 
     def to_frame(self) -> pd.DataFrame:
         """A row a class: its least member's truth_table, its class_size, and the lower and upper bounds.
@@ -55,7 +71,7 @@ class Atlas(Shown):
           truth_table  class_size  lower  upper
         4        0110           2      2      2
         """
-        return self._frame.copy()
+        return self._frame()
 
     def summary(self) -> pd.DataFrame:
         """How many classes and functions have each pair of bounds.
@@ -63,16 +79,22 @@ class Atlas(Shown):
         >>> atlas(2).summary()["functions"].tolist()
         [2, 12, 2]
         """
-        counts = {"classes": ("class_size", "size"), "functions": ("class_size", "sum")}
-        return self._frame.groupby(["lower", "upper"], as_index=False).agg(**counts)
+        lower, upper = self.arrays["lower"], self.arrays["upper"]
+        rows = []
+        for bounds in combinations_with_replacement(range(int(upper.max()) + 1), 2):
+            sizes = self._sizes[(lower == bounds[0]) & (upper == bounds[1])]
+            if len(sizes):
+                rows.append((*bounds, len(sizes), sizes.sum()))
+        return pd.DataFrame(rows, columns=["lower", "upper", "classes", "functions"])
 
     def certificates(self) -> Iterator[Certificate]:
-        """Each class's proofs, in the order of `to_frame`.
+        """Each class's proofs, in the order of `to_frame`; without `has_every_proof`, those of the 100 hardest.
 
         >>> list(atlas(1).certificates())
         [H* = 0, H* = 1]
         """
-        return batch.certificates(self.bits, self.arrays)
+        prefix = "" if self.has_every_proof else _HARDEST
+        return batch.certificates(self.bits, {name: self.arrays[prefix + name] for name in batch.PROOF_ARRAYS})
 
     def plot(self) -> figures.Figure:
         """A bar chart of how many functions need each count of heads.
@@ -86,8 +108,8 @@ class Atlas(Shown):
         return figure.update_yaxes(type="log", dtick=1).update_traces(texttemplate="%{y:,}", textposition="outside")
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
-        total = len(self._frame)
-        closed = int((self._frame["lower"] == self._frame["upper"]).sum())
+        total = len(self.arrays["code"])
+        closed = int((self.arrays["lower"] == self.arrays["upper"]).sum())
         return f"{closed:,} of {total:,} classes on {self.bits} bits are closed: their bounds meet.", self.summary()
 
     def report(self) -> Study:
@@ -99,9 +121,11 @@ class Atlas(Shown):
         finding, summary = self._preview()
         note = "A class is the functions that differ by permuted inputs, all inputs negated, or the output negated."
         sections = [Section("How many heads does each function need?", [finding], [self.plot(), summary, note])]
-        if len(still_open := self._frame.query("lower < upper")):
+        still_open = self._frame(self.arrays["lower"] < self.arrays["upper"])
+        if len(still_open):
             sections.append(Section("Classes left open", evidence=[still_open]))
-        return Study(f"Head complexity on {self.bits} bits", sections, {"atlas": self._frame, "open": still_open})
+        tables = {"atlas": self._frame()} if self.has_every_proof else {}
+        return Study(f"Head complexity on {self.bits} bits", sections, tables | {"open": still_open, "counts": summary})
 
     @classmethod
     def load(cls, path: str | Path) -> "Atlas":
@@ -116,6 +140,7 @@ def atlas(
     """Proved bounds on the head complexity of every class of functions on `bits` bits.
 
     For fewer classes, take those of `sample` random functions, or slice k of n (counted from 1) with `part=(k, n)`.
+    All of five bits take about an hour of one core, so give them a `job` with a folder and workers.
 
     >>> atlas(3).summary()["functions"].tolist()
     [2, 102, 150, 2]
@@ -126,8 +151,6 @@ def atlas(
         raise LensError("give a sample or a part, not both")
     if sample is not None:
         check_range("sample", sample, 1, limits.ATLAS_CLASSES)
-    elif bits == 5 and parts < _LEAST_PARTS:
-        raise LensError(f"5 bits have 9,340,584 classes; give a sample, or one part of {_LEAST_PARTS} or more")
     check_range("the count of parts", parts, 1, 2**20)
     check_range("the part", number, 1, parts)
     check_range("seed", seed, 0, 2**63 - 1)
@@ -135,27 +158,67 @@ def atlas(
     settings = {"bits": bits, "sample": sample, "seed": seed, "part": [number, parts]}
     with job.running("atlas", lambda: settings):
         if sample is None:
-            codes = classes.classes_in_part(bits, number - 1, parts)
+            codes = _listed(bits, number - 1, parts, job)
         else:
             codes = classes.sampled_classes(bits, sample, seed)
         if not len(codes):
             raise LensError(f"part {number} of {parts} has no class; use fewer parts")
-        shards = np.array_split(codes, math.ceil(len(codes) / _SHARD_CLASSES))
-        # The last shards are the hardest. Started first, they leave no worker idle at the end.
-        hardest_first = shards[::-1]
-        done = job.map("atlas", partial(batch.certify_many, bits), hardest_first, settings, partial(_proves, bits))
-        in_order = done[::-1]
-        result = Atlas(bits, {name: np.concatenate([shard[name] for shard in in_order]) for name in in_order[0]})
+        result = _certified(bits, codes, job, settings)
         if job.folder:
             job.write(ATLAS_FILE, partial(encode_arrays, "atlas", result.arrays, {"bits": bits}))
-            job.write("certificates.jsonl", lambda: map(Certificate.encode, result.certificates()))
+            name = "certificates.jsonl" if result.has_every_proof else "hardest.jsonl"
+            job.write(name, lambda: map(Certificate.encode, result.certificates()))
             result.report().publish(job)
     return result
 
 
+def _listed(bits: int, part: int, parts: int, job: Job) -> classes.Codes:
+    """The classes of one part. A large part is sifted in slices, as shards."""
+    slices = 2 ** (2**bits - 1) // parts // _SHARD_FUNCTIONS
+    if slices < 2:
+        return classes.classes_in_part(bits, part, parts)
+    own = range(part * slices, (part + 1) * slices)
+    found = job.map("classes", partial(_slice, bits, parts * slices), own, [bits, part, parts])
+    return np.sort(np.concatenate([shard["code"] for shard in found]))
+
+
+def _slice(bits: int, slices: int, number: int) -> Arrays:
+    return {"code": classes.classes_in_part(bits, number, slices)}
+
+
+def _certified(bits: int, codes: classes.Codes, job: Job, settings: dict[str, Any]) -> Atlas:
+    is_large = len(codes) > limits.ATLAS_CLASSES
+    # Larger shards share more solutions, and smaller ones keep more workers busy.
+    size = _LARGE_SHARD_CLASSES if is_large else _SHARD_CLASSES
+    # The last shards are the hardest. Started first, they leave no worker idle at the end.
+    shards = np.array_split(codes, math.ceil(len(codes) / size))[::-1]
+    work, proves = partial(batch.certify_many, bits), partial(_proves, bits)
+    if not is_large:
+        in_order = job.map("atlas", work, shards, settings, proves)[::-1]
+        return Atlas(bits, _joined(in_order, batch.PROOF_ARRAYS))
+
+    bounds, candidates = {}, {}
+    for number, arrays in job.each("atlas", work, shards, settings, proves):
+        bounds[number] = {name: arrays[name].copy() for name in _BOUND_ARRAYS}
+        candidates[number] = _hardest(arrays)
+    numbers = sorted(bounds, reverse=True)
+    hardest = _hardest(_joined([candidates[number] for number in numbers], [*batch.PROOF_ARRAYS, "steps"]))
+    arrays = _joined([bounds[number] for number in numbers], _BOUND_ARRAYS)
+    return Atlas(bits, arrays | {_HARDEST + name: values for name, values in hardest.items()})
+
+
+def _joined(shards: list[Arrays], names: Sequence[str]) -> Arrays:
+    return {name: np.concatenate([shard[name] for shard in shards]) for name in names}
+
+
+def _hardest(arrays: Arrays) -> Arrays:
+    """The proofs of the classes that took the most steps."""
+    return batch.take(arrays, np.sort(np.argsort(-arrays["steps"], kind="stable")[:_HARDEST_KEPT]))
+
+
 def _proves(bits: int, codes: classes.Codes, arrays: Arrays) -> bool:
     """Whether a saved shard holds valid proofs for exactly these classes, whoever wrote it."""
-    if arrays.keys() != {"code", "lower", "upper", "witness", "heads"}:
+    if not arrays.keys() >= set(batch.PROOF_ARRAYS):
         return False
     signed = all(arrays[name].dtype.kind == "i" for name in ("lower", "upper", "witness", "heads"))
     same_classes = digest(arrays["code"]) == digest(codes)
@@ -167,3 +230,23 @@ def _proves(bits: int, codes: classes.Codes, arrays: Arrays) -> bool:
     except ValueError:
         return False
     return proved == arrays["upper"].tolist()
+
+
+def verify_atlas(folder: Path) -> int:
+    """How many classes the folder's atlas has, once each one's bounds are checked against a proof in its shards."""
+    result = Atlas.load(current(folder / ATLAS_FILE))
+    codes = result.arrays["code"]
+    is_proved = np.zeros(len(codes), bool)
+    files = sorted(folder.glob("shards/atlas-*/*.safetensors"))
+    with progress_bar("verifying", len(files)) as bar:
+        for file in files:
+            shard, _ = load_arrays(file, "shard")
+            if not _proves(result.bits, shard["code"], shard):
+                raise LensError(f"{file} holds a proof that is not valid")
+            rows = np.searchsorted(codes, shard["code"]).clip(max=len(codes) - 1)
+            agrees = np.all([result.arrays[name][rows] == shard[name] for name in _BOUND_ARRAYS], axis=0)
+            is_proved[rows[agrees]] = True
+            bar.update()
+    if not is_proved.all():
+        raise LensError(f"the shards in {folder} have no proof for {(~is_proved).sum():,} of {len(codes):,} classes")
+    return len(codes)

@@ -36,7 +36,7 @@ class Study:
     How many heads does each function need?
       5 of 5 classes on 2 bits are closed: their bounds meet.
     >>> list(study.tables)
-    ['atlas', 'open']
+    ['atlas', 'open', 'counts']
     """
 
     title: str

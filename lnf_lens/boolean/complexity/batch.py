@@ -2,6 +2,9 @@
 
 The count of heads rises from 1. At each count, a function either gets a witness that it needs more, or joins a
 population of fits that look for so many heads. A `row` is a function's place among the truth tables.
+
+Most fits start from the heads of a solved function that differs on few inputs, and then need only a few steps. So
+functions are quickest in their sorted order, where neighbours share most of their truth table.
 """
 
 from collections import deque
@@ -11,26 +14,35 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt32
 from threadpoolctl import threadpool_limits
 
+from lnf_lens.boolean.complexity.bounds import head_complexity
 from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.complexity.classes import Codes, input_maps, tables_of
 from lnf_lens.boolean.complexity.degree import Witness, find_witness
-from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits
+from lnf_lens.boolean.complexity.fit import Fits
 from lnf_lens.boolean.complexity.rounding import round_fits
 from lnf_lens.jobs.store import Arrays
 
 _POPULATION = 256
-_LEAST_POPULATION = 32
-_RESTARTS = 600
+_LEAST_POPULATION = 8
+_RESTARTS = 300
+# Of a function's starts, one in so many is random.
+_RANDOM_EVERY = 4
+# A function that the population leaves open gets the whole search, with each of these budgets in seconds.
+_BUDGETS = (10, 20, 40, 80)
+PROOF_ARRAYS = ("code", "lower", "witness", "upper", "heads")
 # After so many linear programs in a row find no witness, searching for heads is the cheaper test.
 _MISSES = 6
-_STEPS_PER_ROUND = 5
+_STEPS_PER_ROUND = 2
 # A fit has stalled once so many steps cut its loss by less than this share.
-_STALL_STEPS = 10
+_STALL_STEPS = 6
 _STALL_GAIN = 0.05
 
 
 def certify_many(bits: int, codes: Codes) -> Arrays:
-    """Verified proofs for each truth table, in arrays. The heads of all the functions follow one another."""
+    """Verified proofs for each truth table, in arrays. The heads of all the functions follow one another.
+
+    `steps` counts the fitting steps that each function took.
+    """
     with threadpool_limits(1):
         tables = tables_of(codes, bits)
         is_constant = tables.all(1) | ~tables.any(1)
@@ -40,24 +52,61 @@ def certify_many(bits: int, codes: Codes) -> Arrays:
         lower.raise_while_easy(np.flatnonzero(~is_constant), degree=0)
 
         random = np.random.default_rng(int(codes[0]))
+        steps = np.zeros(len(codes), np.int32)
         heads = 0
         while unsolved := [row for row in range(len(codes)) if row not in solutions]:
             heads += 1
             lower.raise_while_easy(np.array(unsolved), degree=heads)
             candidates = [row for row in unsolved if lower.bounds[row] <= heads]
-            solutions |= _Population(candidates, heads, lower, random).solve()
+            population = _Population(candidates, heads, lower, random)
+            solutions |= population.solve()
+            steps += population.steps
+
+    for row, solution in solutions.items():
+        if len(solution) > lower.bounds[row]:
+            solutions[row] = _searched_longer(tables[row], solution)
 
     in_order = [solutions[row] for row in range(len(codes))]
     arrays = {
         "code": codes,
-        "lower": lower.bounds,
-        "witness": lower.witnesses,
-        "upper": np.array([len(solution) for solution in in_order]),
-        "heads": np.concatenate(in_order),
+        "lower": _narrowest(lower.bounds),
+        "witness": _narrowest(lower.witnesses),
+        "upper": _narrowest(np.array([len(solution) for solution in in_order])),
+        "heads": _narrowest(np.concatenate(in_order)),
+        "steps": steps,
     }
     for certificate in certificates(bits, arrays):
         certificate.verify()
     return arrays
+
+
+def _searched_longer(
+    table: Bool[np.ndarray, " input"], heads: Int[np.ndarray, "_head entry"]
+) -> Int[np.ndarray, "_fewer entry"]:
+    """Fewer heads than these, if the search for one function finds them."""
+    for seed, budget in enumerate(_BUDGETS):
+        found = head_complexity(table, budget, seed).certificate
+        if found.upper < len(heads):
+            heads = np.array([[*head["A"], head["b"], *head["C"], head["d"]] for head in found.heads])
+            # The arrays have no place for c, which the first numerator can carry.
+            numerator, denominator = np.split(heads[0], 2)
+            numerator += found.c * denominator
+        if found.upper == found.lower:
+            break
+    return heads
+
+
+def _narrowest(integers: np.ndarray) -> np.ndarray:
+    """In the smallest signed type that holds them, since nine million classes must fit on a disk."""
+    largest = int(np.abs(integers).max(initial=0))
+    return integers.astype(np.min_scalar_type(-largest - 1))
+
+
+def take(arrays: Arrays, rows: Int[np.ndarray, " row"]) -> Arrays:
+    """The arrays of `certify_many` for some of its functions."""
+    ends = arrays["upper"].cumsum()
+    heads = [arrays["heads"][ends[row] - arrays["upper"][row] : ends[row]] for row in rows]
+    return {name: np.concatenate(heads) if name == "heads" else values[rows] for name, values in arrays.items()}
 
 
 def certificates(bits: int, arrays: Arrays) -> Iterator[Certificate]:
@@ -86,7 +135,7 @@ class _LowerBounds:
         self.witnesses = np.zeros(tables.shape, np.int32)
         self._symmetries = input_maps(bits, every_negation=True)
         # Sets of inputs are bit masks, in which bit i stands for input i.
-        self._true_inputs = (tables @ 2 ** np.arange(2**bits)).astype(np.uint32)
+        self.true_inputs = (tables @ 2 ** np.arange(2**bits)).astype(np.uint32)
         # Where the bound is known to be the threshold degree, which no witness can pass.
         self._is_final = np.zeros(len(tables), bool)
 
@@ -119,9 +168,15 @@ class _LowerBounds:
         """Give each of `rows` the first image of the witness that fits it, if one does."""
         weights = np.array(list(witness.values()))
         images, support, positive = self._distinct_images(witness)
+        # Neighbours agree on many inputs, and those alone rule out most images.
+        first = self.true_inputs[rows[0]]
+        agreed = support & ~np.bitwise_or.reduce(self.true_inputs[rows] ^ first)
+        clashing = (first ^ positive) & agreed
+        possible = (clashing == 0) | (clashing == agreed)
+        images, support, positive = images[possible], support[possible], positive[possible]
 
         # For each function and image: the weighed inputs on which their signs differ.
-        differing = (self._true_inputs[rows, None] ^ positive) & support
+        differing = (self.true_inputs[rows, None] ^ positive) & support
         fits = (differing == 0) | (differing == support)
         is_served = fits.any(1)
         served = rows[is_served]
@@ -158,13 +213,16 @@ class _Population:
         self.heads = heads
         self.lower = lower
         self.random = random
-        self.waiting = deque(rows)
+        # In random order, the first to be solved are spread out, and every later one has a neighbour among them.
+        self.waiting = deque(random.permutation(np.array(rows, int)).tolist())
         self.is_wanted = np.zeros(len(lower.bounds), bool)
         self.is_wanted[rows] = True
         self.failures = np.zeros(len(lower.bounds), int)
         self.owners = np.empty(0, int)
         self.fits = Fits.random(lower.signs[self.owners], heads, random)
-        self.solutions: dict[int, np.ndarray] = {}
+        self.steps = np.zeros(len(lower.bounds), np.int32)
+        self.solved_rows = np.empty(0, int)
+        self.solved_fits = self.fits[:0]
 
     def solve(self) -> dict[int, np.ndarray]:
         """Integer heads for each row that could be solved."""
@@ -172,7 +230,8 @@ class _Population:
             self._start_fits()
             for _ in range(_STEPS_PER_ROUND):
                 margins = self.fits.step()
-            converged = margins.min(1) >= ENOUGH_MARGIN
+            np.add.at(self.steps, self.owners, _STEPS_PER_ROUND)
+            converged = self.fits.settle()
             self._keep_solutions(np.flatnonzero(converged))
             ended = converged | self.fits.stalled(margins, _STALL_STEPS, _STALL_GAIN)
             self._retry_or_give_up(self.owners[ended & self.is_wanted[self.owners]])
@@ -180,30 +239,50 @@ class _Population:
             still_running = ~ended & self.is_wanted[self.owners]
             self.fits = self.fits[still_running]
             self.owners = self.owners[still_running]
-        return self.solutions
+
+        integer_heads, survived_rounding = round_fits(self.solved_fits)
+        return dict(zip(self.solved_rows[survived_rounding].tolist(), integer_heads[survived_rounding], strict=True))
 
     def _start_fits(self) -> None:
-        room = _POPULATION - len(self.owners)
-        starting = [self.waiting.popleft() for _ in range(min(room, len(self.waiting)))]
+        # Few start before there are solutions to start from.
+        room = min(_POPULATION, _LEAST_POPULATION + len(self.solved_rows)) - len(self.owners)
+        starting: list[int] = []
+        while self.waiting and len(starting) < room:
+            row = self.waiting.popleft()
+            if self.is_wanted[row]:
+                starting.append(row)
         # The last functions are the hardest, and get several fits at once.
         shortfall = max(0, _LEAST_POPULATION - len(self.owners) - len(starting))
         starting += self.random.choice(np.flatnonzero(self.is_wanted), shortfall).tolist()
-        self.fits += Fits.random(self.lower.signs[starting], self.heads, self.random)
-        self.owners = np.append(self.owners, starting).astype(int)
+        rows = np.array(starting, int)
+        is_random = (self.failures[rows] % _RANDOM_EVERY == _RANDOM_EVERY - 1) | (len(self.solved_rows) == 0)
+        self.fits += Fits.random(self.lower.signs[rows[is_random]], self.heads, self.random)
+        if not is_random.all():
+            self.fits += self._from_neighbours(rows[~is_random])
+        self.owners = np.concatenate([self.owners, rows[is_random], rows[~is_random]])
+
+    def _from_neighbours(self, rows: Int[np.ndarray, " row"]) -> Fits:
+        """Fits that start from the solution of a nearby function. The noise makes each retry take another."""
+        true_inputs = self.lower.true_inputs
+        distances = np.bitwise_count(true_inputs[rows, None] ^ true_inputs[self.solved_rows])
+        is_retry = self.failures[rows] > 0
+        distances[is_retry] += self.random.integers(3, size=distances[is_retry].shape, dtype=np.uint8)
+        return self.solved_fits[distances.argmin(1)].restarted_on(self.lower.signs[rows])
 
     def _keep_solutions(self, converged: Int[np.ndarray, " fit"]) -> None:
-        integer_heads, survived_rounding = round_fits(self.fits[converged])
-        solved = self.owners[converged[survived_rounding]]
-        self.solutions.update(zip(solved.tolist(), integer_heads[survived_rounding], strict=True))
+        if not len(converged):
+            return
+        solved = self.owners[converged]
         self.is_wanted[solved] = False
+        self.solved_rows = np.append(self.solved_rows, solved)
+        self.solved_fits += self.fits[converged]
 
     def _retry_or_give_up(self, failed: Int[np.ndarray, " row"]) -> None:
         for row in failed.tolist():
             self.failures[row] += 1
-            # A failure hints that the function needs more heads, so a linear program is worth its cost.
-            if self.lower.bounds[row] == self.heads:
+            # Failures hint that the function needs more heads, so a linear program is worth its cost.
+            if self.failures[row] > 1 and self.lower.bounds[row] == self.heads:
                 self.lower.try_raising(row, np.flatnonzero(self.is_wanted))
             self.waiting.append(row)
         self.is_wanted &= self.lower.bounds <= self.heads
         self.is_wanted &= self.failures < _RESTARTS
-        self.waiting = deque(row for row in self.waiting if self.is_wanted[row])

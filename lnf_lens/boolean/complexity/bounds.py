@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from lnf_lens import limits
 from lnf_lens.boolean.complexity import constructions
 from lnf_lens.boolean.complexity.certificate import Certificate
+from lnf_lens.boolean.complexity.cones import ConeSearch, Proof
 from lnf_lens.boolean.complexity.degree import Witness, find_witness_by_restriction
 from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits, hinge
 from lnf_lens.boolean.complexity.rounding import round_fits, smaller_heads
@@ -77,7 +78,8 @@ def head_complexity(function: FunctionLike, budget: float = 60, seed: int = 0) -
     """Proved bounds on H*, the fewest heads with which a one-layer model computes `function`.
 
     The search ends when the bounds meet, after `budget` seconds, or on Ctrl-C. The lower bound is the threshold
-    degree, which H* can exceed. So a gap may be real, and then takes the whole budget.
+    degree, or 3 where a proof is found that two heads are too few. H* can exceed both, and a gap that is real takes the
+    whole budget.
 
     >>> bounds = head_complexity("x1 ^ (x2 & ~x3)")
     >>> bounds.lower, bounds.upper
@@ -107,6 +109,7 @@ def head_complexity(function: FunctionLike, budget: float = 60, seed: int = 0) -
 class _LowerProof(NamedTuple):
     bound: int
     witness: Witness
+    cones: Proof | None = None
 
 
 class _UpperProof(NamedTuple):
@@ -117,9 +120,9 @@ class _UpperProof(NamedTuple):
 class _Search:
     """Starts from two easy proofs, and tightens them until they meet or the time is up.
 
-    The lower bound rises when a linear program finds a witness. The upper bound falls when a fit of fewer heads gets
-    the whole truth table right, and survives rounding to integers. Each proof is replaced in one assignment, so both
-    are valid wherever Ctrl-C lands.
+    The lower bound rises when linear programs find a witness, or cones. The upper bound falls when a fit of fewer heads
+    gets the whole truth table right, and survives rounding to integers. Each proof is replaced in one assignment, so
+    both are valid wherever Ctrl-C lands.
     """
 
     def __init__(self, function: BooleanFunction, started: float, budget: float, seed: int) -> None:
@@ -138,6 +141,8 @@ class _Search:
         self.upper_proof = _UpperProof(*constructions.covering_heads(function))
         # The fit that `upper_proof` was rounded from, once there is one.
         self.best_fit: Fits | None = None
+        self.cones = ConeSearch(function, program_seconds=budget / 10)
+        self.cone_credit = 0.0
 
     @property
     def lower(self) -> int:
@@ -155,7 +160,8 @@ class _Search:
 
     def certificate(self) -> Certificate:
         c, heads = self.upper_proof
-        return Certificate.of(self.function.truth_table, self.lower, self.lower_proof.witness, c, heads)
+        lower, witness, cones = self.lower_proof
+        return replace(Certificate.of(self.function.truth_table, lower, witness, c, heads), cones=cones)
 
     def run(self) -> None:
         self._raise_lower_bound(until=self.started + self.budget / 10)
@@ -188,11 +194,27 @@ class _Search:
             heads += int(np.clip(missing_heads, 1, 3 * heads))
 
     def _remove_heads(self) -> None:
-        """Take turns: drop heads from the best fit, start afresh with one head fewer, start afresh with any fewer."""
+        """Take turns: drop heads from the best fit, start afresh with one head fewer, start afresh with any fewer.
+
+        While two heads may be enough, each turn is followed by as long a search for a proof that they aren't.
+        """
         turns = cycle([self._drop_heads_from_best_fit, self._try_one_fewer, self._try_any_fewer])
         while self._should_go_on():
             take_turn = next(turns)
+            started = time.monotonic()
             take_turn()
+            self._search_cones(earned=time.monotonic() - started)
+
+    def _search_cones(self, earned: float) -> None:
+        # A linear program can overrun its turn. That time is made up to the fits.
+        self.cone_credit += earned
+        if self.lower != 2 or self.cones.finished or self.cone_credit <= 0 or not self._should_go_on():
+            return
+        started = time.monotonic()
+        self.cones.run(until=min(started + self.cone_credit, self.deadline))
+        self.cone_credit -= time.monotonic() - started
+        if self.cones.proof:
+            self.lower_proof = _LowerProof(3, self.lower_proof.witness, self.cones.proof)
 
     def _drop_heads_from_best_fit(self) -> None:
         if self.best_fit is None:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Certificate:
     """Bounds on the fewest heads that compute a function, with proofs in integers that anyone can check.
 
-    `heads` and `c` are a model that proves the upper bound, and `witness` proves the lower. The module
-    `lnf_lens.boolean.complexity.verify` says how.
+    `heads` and `c` are a model that proves the upper bound, and `witness` proves the lower. Where two heads are too few
+    although the threshold degree is 2, `cones` proves that. The module `lnf_lens.boolean.complexity.verify` says how.
 
     >>> import lnf_lens as ll
     >>> certificate = ll.head_complexity("x1 ^ x2").certificate
@@ -38,6 +38,7 @@ class Certificate:
     c: int
     heads: list[dict[str, Any]]
     witness: dict[str, int]
+    cones: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, truth_table: str, lower: int, witness: dict[int, int], c: int, rows: list[list[int]]) -> "Certificate":
@@ -83,7 +84,7 @@ class Certificate:
         """
         best_lower = other if other.lower > self.lower else self
         best_upper = other if other.upper < self.upper else self
-        return replace(best_upper, lower=best_lower.lower, witness=best_lower.witness)
+        return replace(best_upper, lower=best_lower.lower, witness=best_lower.witness, cones=best_lower.cones)
 
     def encode(self) -> bytes:
         """The line of JSON that `save` writes."""
@@ -213,4 +214,4 @@ def _verified(text: bytes, origin: str) -> Certificate:
         raise LensError(f"{origin}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise LensError(f"{origin}: not valid JSON: {error}") from error
-    return Certificate(**{name: fields[name] for name in Certificate.__annotations__})
+    return Certificate(**{name: fields.get(name) for name in Certificate.__annotations__})

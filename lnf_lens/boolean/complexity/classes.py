@@ -13,12 +13,12 @@ from jaxtyping import Bool, Int, UInt32
 from lnf_lens.boolean.functions.cube import cube
 
 Codes = UInt32[np.ndarray, " function"]
-_CHUNK = 2**20
+_CHUNK = 2**18
 
 
 @cache
 def input_maps(bits: int, every_negation: bool = False) -> Int[np.ndarray, "map input"]:
-    """Where each symmetry sends each input. Negating only some inputs keeps threshold degree, but perhaps not H*."""
+    """Where each symmetry sends each input. Negating only some inputs keeps threshold degree, but not H*."""
     permuted = np.stack([cube(bits) @ 2 ** np.array(order) for order in permutations(range(bits))])
     negations = np.arange(2**bits) if every_negation else np.array([0, 2**bits - 1])
     return (permuted[:, None] ^ negations[:, None]).reshape(-1, 2**bits)
@@ -52,7 +52,11 @@ def representatives(codes: Codes, bits: int) -> Codes:
 
 def class_sizes(codes: Codes, bits: int) -> Int[np.ndarray, " function"]:
     """For representatives: the count of symmetries over the count that fix each."""
-    fixing = np.sum([_image(codes, images, bits) == codes for images in _byte_images(bits)], axis=0)
+    fixing = np.zeros(len(codes), int)
+    for start in range(0, len(codes), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        for images in _byte_images(bits):
+            fixing[chunk] += _image(codes[chunk], images, bits) == codes[chunk]
     return 2 * len(_byte_images(bits)) // fixing
 
 

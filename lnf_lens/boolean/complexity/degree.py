@@ -4,11 +4,11 @@ import math
 import time
 from functools import lru_cache
 
-import flint
 import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
+from lnf_lens.boolean.complexity.null_line import null_line
 from lnf_lens.boolean.linear_program import solve
 
 # The weight of each input, by its index. See `verify` for what it must satisfy.
@@ -18,35 +18,28 @@ _LARGEST = 2**25
 
 
 @lru_cache(maxsize=4)
-def _monomials(bits: int, degree: int) -> sparse.csc_array:
-    """[monomial, input]: every monomial of at most this degree, on every input."""
+def _monomials_and_ones(bits: int, degree: int) -> sparse.csc_array:
+    """[row, input]: every monomial of at most this degree on every input, and then a row of ones."""
     inputs = np.arange(2**bits, dtype=np.uint16)
-    masks = inputs[np.bitwise_count(inputs) <= degree, None]
+    masks = np.append(inputs[np.bitwise_count(inputs) <= degree], np.uint16(0))[:, None]
     return sparse.csc_array(inputs & masks == masks).astype(float)
 
 
 def find_witness(signs: Float[np.ndarray, " input"], degree: int, seconds: float = math.inf) -> Witness | None:
     """Proof that the threshold degree exceeds `degree`, or None where it doesn't or the time runs out."""
-    monomials = _monomials(len(signs).bit_length() - 1, degree)
-    # Weights of total size 1 with the function's signs, orthogonal to every monomial.
-    matrix = sparse.vstack([monomials, sparse.csc_array(signs[None])], format="csc")
+    # Weights with the function's signs and a mean size of 1, orthogonal to every monomial.
+    matrix = _monomials_and_ones(len(signs).bit_length() - 1, degree).copy()
+    last_of_each_column = matrix.indptr[1:] - 1
+    matrix.data[last_of_each_column] = signs
     bounds = np.where(signs > 0, 0, -np.inf), np.where(signs > 0, np.inf, 0)
-    totals = np.r_[np.zeros(monomials.shape[0]), len(signs)]
+    totals = np.append(np.zeros(matrix.shape[0] - 1), len(signs))
     vertex = solve(np.zeros(len(signs)), matrix, bounds, (totals, totals), seconds)
     if vertex is None:
         return None
     # A vertex's support leaves one line of solutions, which exact arithmetic then finds.
     support = np.flatnonzero(np.abs(vertex) > 1e-9)
-    basis, dimension = flint.fmpz_mat(monomials[:, support].toarray().astype(int).tolist()).nullspace()
-    if dimension != 1:
-        return None
-    weights = [int(basis[row, 0]) for row in range(len(support))]
-    # The line has two directions. The witness is the one with the function's signs, in lowest terms.
-    agreement = sum(weight * int(sign) for weight, sign in zip(weights, signs[support], strict=True))
-    unit = math.gcd(*weights) if agreement > 0 else -math.gcd(*weights)
-    witness = {int(index): weight // unit for index, weight in zip(support, weights, strict=True) if weight}
-    has_the_signs = all((weight > 0) == (signs[index] > 0) for index, weight in witness.items())
-    return witness if has_the_signs else None
+    weights = null_line(matrix[:, support].toarray()[:-1].astype(int), signs[support])
+    return None if weights is None else dict(zip(support.tolist(), weights, strict=True))
 
 
 def find_witness_by_restriction(signs: Float[np.ndarray, " input"], degree: int, deadline: float) -> Witness | None:

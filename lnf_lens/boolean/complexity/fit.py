@@ -15,9 +15,12 @@ from lnf_lens.boolean.functions.cube import cube
 _THETA_LIMIT = 14.0
 _DAMPING = 1e-2
 # Fits succeed far more often when the denominators start nearly flat and move more slowly than the numerators.
-_THETA_DAMPING = 5.0
+_THETA_DAMPING = 10.0
 # A fit is done once every margin is past this, which leaves room for rounding.
 ENOUGH_MARGIN = 0.3
+_LEAST_HALF_GAP = 0.01
+_LARGEST_START = 5.0
+_RESTART_DAMPING = 1e-4
 
 
 @dataclass
@@ -67,6 +70,27 @@ class Fits:
         outputs = (self.w @ features) / (self.denominators() @ features)
         return self.signs * outputs.sum(1)
 
+    def settle(self) -> Bool[np.ndarray, " fit"]:
+        """Which fits score every true input above every false one. Those get a margin of at least 1."""
+        scores = self.signs * self.margins()
+        least_true = scores.min(1, where=self.signs > 0, initial=np.inf)
+        greatest_false = scores.max(1, where=self.signs < 0, initial=-np.inf)
+        half_gap = (least_true - greatest_false) / 2
+        solved = half_gap > _LEAST_HALF_GAP
+        midpoint = (least_true - half_gap)[solved]
+        # Taking k·D from a numerator takes k from the score.
+        self.w[solved, 0] -= midpoint[:, None] * self.denominators()[solved, 0]
+        self.w[solved] /= half_gap[solved, None, None].clip(max=1)
+        return solved
+
+    def restarted_on(self, signs: Float[np.ndarray, "fit input"]) -> "Fits":
+        """These heads as the start of fits to other functions."""
+        # Passed from fit to fit, the numerators would otherwise grow without end.
+        shrinking = _LARGEST_START / np.abs(self.w).max((1, 2), keepdims=True).clip(min=_LARGEST_START)
+        fits = Fits.start(signs, self.w * shrinking, self.theta, self.negated)
+        fits.damping[:] = _RESTART_DAMPING
+        return fits
+
     def without_head(self, head: int) -> "Fits":
         return Fits.start(self.signs, *(np.delete(part, head, axis=1) for part in (self.w, self.theta, self.negated)))
 
@@ -93,6 +117,7 @@ class Fits:
         self.w = old_w + w_step
         self.theta = np.clip(old_theta + theta_step.clip(-2, 2), -_THETA_LIMIT, _THETA_LIMIT)
 
+        self._correct_numerators(margins < 1)
         new_margins = self.margins()
         # Written so that a loss of NaN counts as worse.
         worse = ~(hinge(new_margins) < hinge(margins))
@@ -103,12 +128,24 @@ class Fits:
         self.age += 1
         return new_margins
 
+    def _correct_numerators(self, was_active: Bool[np.ndarray, "fit input"]) -> None:
+        """A step in w alone, in which the score is linear. It takes up the error of treating θ as linear too."""
+        count, heads, bits = self.theta.shape
+        features = features_of(bits)
+        by_w = (features / (self.denominators() @ features)[:, :, None]).reshape(count, heads * (bits + 1), -1)
+        margins = self.signs * (self.w.reshape(count, 1, -1) @ by_w)[:, 0]
+        active = was_active | (margins < 1)
+        inputs = _inputs_to_keep(active)
+        jacobian = by_w[..., inputs] * active[:, None, inputs]
+        residuals = (self.signs * (1 - margins))[:, inputs, None]
+        self.w += _damped_solution(jacobian, residuals, self.damping[:, None] * margins.shape[1]).reshape(self.w.shape)
+
     def _proposed_step(self, margins: Float[np.ndarray, "fit input"]) -> tuple[np.ndarray, np.ndarray]:
         """The changes to w and θ that solve the damped normal equations."""
         count, heads, bits = self.theta.shape
-        # Only inputs with a margin below 1 have a loss. A lone fit drops the others, and a batch masks them.
+        # Only inputs with a margin below 1 have a loss.
         active = margins < 1
-        inputs = np.flatnonzero(active[0]) if count == 1 else slice(None)
+        inputs = _inputs_to_keep(active)
         jacobian = self._jacobian(inputs).reshape(count, heads * (2 * bits + 1), -1)
         if count > 1:
             jacobian *= active[:, None]
@@ -117,11 +154,8 @@ class Fits:
         # A step in θ moves the score in proportion to the head's size, so it is damped in that proportion.
         scale = np.ones((count, heads, 2 * bits + 1))
         scale[:, :, bits + 1 :] = _THETA_DAMPING * (1 + np.square(self.w).sum(2, keepdims=True))
-        normal = jacobian @ jacobian.mT
-        diagonal = np.einsum("fpp->fp", normal)
-        diagonal += self.damping[:, None] * scale.reshape(count, -1) * margins.shape[1]
-
-        step = np.linalg.solve(normal, jacobian @ residuals).reshape(count, heads, -1)
+        damping = self.damping[:, None] * scale.reshape(count, -1) * margins.shape[1]
+        step = _damped_solution(jacobian, residuals, damping).reshape(count, heads, -1)
         return step[:, :, : bits + 1], step[:, :, bits + 1 :]
 
     def stalled(self, margins: Float[np.ndarray, "fit input"], patience: int, gain: float) -> Bool[np.ndarray, " fit"]:
@@ -130,6 +164,23 @@ class Fits:
         stalled = due & (loss > (1 - gain) * self.checkpoint)
         self.checkpoint = np.where(due, loss, self.checkpoint)
         return stalled
+
+
+def _inputs_to_keep(active: Bool[np.ndarray, "fit input"]) -> np.ndarray | slice:
+    """A lone fit drops the inputs that are not active. A batch has to keep them all, and mask them."""
+    return np.flatnonzero(active[0]) if len(active) == 1 else slice(None)
+
+
+def _damped_solution(
+    jacobian: Float[np.ndarray, "fit parameter input"],
+    residuals: Float[np.ndarray, "fit input 1"],
+    damping: Float[np.ndarray, "fit #parameter"],
+) -> Float[np.ndarray, "fit parameter 1"]:
+    normal = jacobian @ jacobian.mT
+    diagonal = np.einsum("fpp->fp", normal)
+    # A constant can move between heads, so the matrix is singular wherever its rounding swallows the damping.
+    diagonal += damping + 1e-14 * diagonal
+    return np.linalg.solve(normal, jacobian @ residuals)
 
 
 def hinge(margins: Float[np.ndarray, "fit input"]) -> Float[np.ndarray, " fit"]:

@@ -42,6 +42,12 @@ def _covariance(x: Inputs) -> Outputs:
     return left.sum(1) * right.sum(1) - 3 * (left * right).sum(1) > 0
 
 
+def _f7(x: Inputs) -> Outputs:
+    """Σ y_j (2 x_j − x_4) > 0 over j ≤ 3, for four spins x and then three spins y."""
+    spins = 2 * x - 1
+    return (spins[:, 4:] * (2 * spins[:, :3] - spins[:, 3:4])).sum(1) > 0
+
+
 _FAMILIES: dict[str, Callable[..., Outputs]] = {
     "parity": lambda x: x.sum(1) % 2 == 1,
     "and": lambda x: x.all(1),
@@ -58,9 +64,31 @@ _FAMILIES: dict[str, Callable[..., Outputs]] = {
     "random": lambda x, seed=0: np.random.default_rng(seed).random(len(x)) < 0.5,
     "random_symmetric": lambda x, seed=0: (np.random.default_rng(seed).random(x.shape[1] + 1) < 0.5)[x.sum(1)],
 }
-# The names that the xorformer project gives its two separating examples.
-ALIASES = {"f8": "distance:8:2", "f10": "covariance:10"}
+# The names that the xorformer project gives its examples.
+ALIASES = {
+    "f6": "0x96696bd669b69669",
+    "f7": "".join(map(str, _f7(cube(7)).astype(int))),
+    "f8": "distance:8:2",
+    "f10": "covariance:10",
+}
 NAMES = tuple(_FAMILIES)
+
+
+def mask_table(digits: str, bits: int | None) -> Outputs:
+    """Bit k of a hexadecimal mask is the output on the input k = Σ x_i 2^(i − 1), in which x1 is least significant."""
+    if bits is None:
+        bits = (4 * len(digits)).bit_length() - 1
+        if 2**bits != 4 * len(digits):
+            raise LensError(
+                f"a mask has 1, 2, 4, 8, … hexadecimal digits, not {len(digits):,}; write its leading zeros too"
+            )
+    check_range("the count of bits", bits, 1, limits.BITS)
+    mask = int(digits, 16)
+    if mask.bit_length() > 2**bits:
+        raise LensError(f"this mask has more than the {2**bits:,} outputs of a function on {bits} bits")
+    by_k = np.array(list(format(mask, f"0{2**bits}b")[::-1])) == "1"
+    # Reversing the axes makes x1 the most significant.
+    return by_k.reshape([2] * bits).T.ravel()
 
 
 def family_table(name: str, numbers: list[int]) -> Outputs:

@@ -13,13 +13,15 @@ from lnf_lens import limits
 from lnf_lens.boolean.functions import families
 from lnf_lens.boolean.functions.cube import cube, input_label
 from lnf_lens.boolean.functions.expression import expression_table
-from lnf_lens.errors import LensError, check_range
+from lnf_lens.errors import LensError, check_choice, check_range
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Table: TypeAlias = Sequence[int | float | np.bool_ | np.number] | np.ndarray
 _FAMILY = re.compile(r"([a-z][a-z_\- ]*)((?:\s*[:,]\s*[0-9]{1,18})+)")
+_MASK = re.compile(r"0x([0-9a-f][0-9a-f_ ]*)")
+_NEGATED = re.compile(r"(.*\S)\swith\s+((?:[~!]x[0-9]+[\s,]*)+)", re.IGNORECASE | re.DOTALL)
 _FILE = re.compile(r".*\.(csv|tsv|txt|json|jsonl|ndjson|xlsx|xls|ods)", re.IGNORECASE)
 
 
@@ -47,9 +49,10 @@ class BooleanFunction:
 
     @classmethod
     def parse(cls, spec: "FunctionLike", bits: int | None = None) -> "BooleanFunction":
-        """The function of an expression, a truth table, a family such as "parity:4", a file or a callable.
+        """The function of an expression, a truth table, a family such as "parity:4", a mask, a file or a callable.
 
-        `bits` adds unused inputs to an expression, or gives the input count of a callable.
+        Bit k of a hexadecimal mask is the output where Σ x_i 2^(i − 1) = k. Text that ends as "f7 with ~x1, ~x3" does
+        has those inputs negated. `bits` adds unused inputs to an expression, or gives the input count of a callable.
 
         >>> BooleanFunction.parse("x1 & ~x2").truth_table
         '0010'
@@ -74,10 +77,15 @@ class BooleanFunction:
         if not isinstance(spec, str):
             return cls(spec)
         text = spec.strip()
-        if re.fullmatch(r"[01][01\s,_]*", text):
-            digits = re.sub(r"[^01]", "", text)
-            return cls(np.frombuffer(digits.encode(), np.uint8) - ord("0"))
+        if match := _NEGATED.fullmatch(text):
+            return cls._parse(match[1].strip(), bits).with_negated(*re.findall("x[0-9]+", match[2].lower()))
+        is_alias = text.lower() in families.ALIASES
         lowered = families.ALIASES.get(text.lower(), text.lower())
+        if re.fullmatch(r"[01][01\s,_]*", lowered):
+            digits = re.sub(r"[^01]", "", lowered)
+            return cls(np.frombuffer(digits.encode(), np.uint8) - ord("0"), text if is_alias else None)
+        if match := _MASK.fullmatch(lowered):
+            return cls(families.mask_table(re.sub("[_ ]", "", match[1]), None if is_alias else bits), text)
         if match := _FAMILY.fullmatch(lowered):
             numbers = [int(number) for number in re.findall("[0-9]+", match[2])]
             family = re.sub(r"[\- ]", "_", match[1].strip())
@@ -137,6 +145,22 @@ class BooleanFunction:
         from lnf_lens.boolean.functions.truth_file import read_truth_table
 
         return cls(read_truth_table(path), Path(path).name)
+
+    def with_negated(self, *inputs: str) -> "BooleanFunction":
+        """The function that first negates these inputs. That keeps the threshold degree, but can change H*.
+
+        >>> BooleanFunction.parse("x1 & x2").with_negated("x2").truth_table
+        '0010'
+        """
+        names = [f"x{bit + 1}" for bit in range(self.bits)]
+        for name in inputs:
+            check_choice("input", name, names)
+        if len(set(inputs)) < len(inputs):
+            raise LensError("name each input to negate once")
+        if not inputs:
+            return self
+        table = np.flip(self.table.reshape([2] * self.bits), [names.index(name) for name in inputs])
+        return BooleanFunction(table.ravel(), f"{self.name} with {', '.join(f'~{name}' for name in inputs)}")
 
     @property
     def truth_table(self) -> str:
