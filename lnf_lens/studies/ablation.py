@@ -129,7 +129,7 @@ def _function_report(runs: Runs, effects: Effects, top: int | None) -> Ablation:
     coefficients = runs.coefficients().query("seed in @solved")
     heads = effects.summary().assign(seed=effects.variants["seed"], mode=effects.variants["mode"])
     findings = [f"{len(solved)} of {len(runs.seeds)} seeds get the whole truth table right. Means are over all inputs."]
-    needed = {seed: Redundancy(runs.lnf(seed), runs.functions[0]).flipped("mean").any(0) for seed in solved}
+    needed = {seed: Redundancy(runs.lnf(seed), runs.functions[0]).needed for seed in solved}
     heads["needed"] = [needed[seed][head] for seed, head in zip(heads["seed"], effects.variants["head"], strict=True)]
     plotted, plotted_rows = effects.select(seed=solved[:_PLOTTED_SEEDS]), heads["seed"].isin(solved[:_PLOTTED_SEEDS])
     if top is None:

@@ -157,10 +157,7 @@ def atlas(
     job = job or Job()
     settings = {"bits": bits, "sample": sample, "seed": seed, "part": [number, parts]}
     with job.running("atlas", lambda: settings):
-        if sample is None:
-            codes = _listed(bits, number - 1, parts, job)
-        else:
-            codes = classes.sampled_classes(bits, sample, seed)
+        codes = classes.sampled_classes(bits, sample, seed) if sample else _listed(bits, number - 1, parts, job)
         if not len(codes):
             raise LensError(f"part {number} of {parts} has no class; use fewer parts")
         result = _certified(bits, codes, job, settings)

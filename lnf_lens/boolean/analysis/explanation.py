@@ -89,7 +89,7 @@ def explain(model: "HookedTransformer | LNF", function: FunctionLike) -> Explana
         # The closed form spares a run of the model for each detail that fails.
         scores = (lnf.c + outputs.sum(1)).numpy()
         if ((scores > 0) == function.table).all() and computes_with(runnable, outputs, function):
-            return Explanation(descriptions, analysis.flipped("mean").any(0), veto_sentence(lnf, function))
+            return Explanation(descriptions, analysis.needed, veto_sentence(lnf, function))
     raise LensError(f"this model's margin on {function.name} is within its rounding, so no formula can stand for it")
 
 

@@ -67,6 +67,11 @@ class Redundancy(Shown):
         outputs = self._score[:, None] > removed
         return outputs != self.function.table[:, None]
 
+    @property
+    def needed(self) -> Bool[np.ndarray, " head"]:
+        """Whether replacing each head alone by its mean gets some input wrong."""
+        return np.asarray(self.flipped("mean").any(0))
+
     def flips(self, mode: str = "mean") -> pd.DataFrame:
         """A row for each head and each input that its ablation gets wrong.
 
