@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from lnf_lens.benchmarks.sweep import random_prompts
 from lnf_lens.benchmarks.timing import Rows, peak_bytes, python, seconds
 from lnf_lens.interventions.sweep import sweep_heads
+from lnf_lens.models.adapter import Model
 from lnf_lens.models.load import load_model
 from lnf_lens.prompts.prompts import Prompts
 
@@ -83,10 +84,15 @@ def _tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<s>", unk_token="<unk>")
 
 
+def random_words(model: Model, examples: int, tokens: int) -> Prompts:
+    """Prompts for a model from `write_checkpoint`."""
+    texts = [" ".join(words) for words in np.random.default_rng(0).choice(_WORDS, (examples, tokens))]
+    return Prompts.from_frame(model, pd.DataFrame({"prompt": texts, "answer": _WORDS[0], "foil": _WORDS[1]}))
+
+
 def _sweep_and_report(folder: str, examples: int) -> None:
     model = load_model(folder, storage="bfloat16", device="cpu")
-    texts = [" ".join(words) for words in np.random.default_rng(0).choice(_WORDS, (examples, _TOKENS))]
-    prompts = Prompts.from_frame(model, pd.DataFrame({"prompt": texts, "answer": _WORDS[0], "foil": _WORDS[1]}))
+    prompts = random_words(model, examples, _TOKENS)
     taken = seconds(partial(sweep_heads, model, prompts, "zero", "logit_diff"))
     peak = peak_bytes()
     print(json.dumps({"heads": model.cfg.n_layers * model.cfg.n_heads, "seconds": taken, "peak GB": peak / 1e9}))

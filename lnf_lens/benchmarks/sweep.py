@@ -55,7 +55,7 @@ def _batches(prompts: Prompts) -> list[Prompts]:
     ]
 
 
-def _silence(head: int, z: torch.Tensor, hook: Any) -> None:
+def silence(head: int, z: torch.Tensor, hook: Any) -> None:
     z[:, -1, head] = 0
 
 
@@ -63,7 +63,7 @@ def hook_loop(model: Model, prompts: Prompts, our_kernels: bool = False) -> floa
     """Seconds for one hooked forward pass per head, scaled up from a sample of heads."""
 
     def one_head(layer: int, batches: list[Prompts]) -> None:
-        hooks = [(f"blocks.{layer}.attn.hook_z", partial(_silence, 0))]
+        hooks = [(f"blocks.{layer}.attn.hook_z", partial(silence, 0))]
         for batch in batches:
             model.run_with_hooks(batch.tokens, attention_mask=batch.mask, fwd_hooks=hooks)[:, -1].log_softmax(-1).cpu()
 
@@ -162,7 +162,7 @@ def _expert_loop(model: Model, batch: Prompts) -> float:
     visible = positions[:, None] <= positions[..., None]
 
     def from_the_middle(resid: torch.Tensor) -> None:
-        with adapter.hooked([(f"blocks.{first}.attn.hook_z", partial(_silence, 0))]):
+        with adapter.hooked([(f"blocks.{first}.attn.hook_z", partial(silence, 0))]):
             for layer in range(first, adapter.n_layers):
                 resid = adapter.run_block(layer, resid, positions, visible, lambda keys, values: (keys, values))
         model.unembed(adapter.final_norm(resid[:, -1:])).cpu()

@@ -15,6 +15,7 @@ _HOMES = {
     **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
     **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
     **dict.fromkeys(("large", "storage"), "large"),
+    "gpu": "gpu",
     "copies": "copies",
     "everything": "everything",
 }
