@@ -15,6 +15,7 @@ from lnf_lens.boolean.complexity.certificate import Certificate
 from lnf_lens.boolean.complexity.degree import Witness, find_witness
 from lnf_lens.boolean.complexity.fit import ENOUGH_MARGIN, Fits
 from lnf_lens.boolean.complexity.rounding import round_fits
+from lnf_lens.boolean.functions.cube import cube
 from lnf_lens.boolean.functions.function import BooleanFunction
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
@@ -25,12 +26,38 @@ _FIVE_BIT_CLASSES = 9_340_584
 
 def certify() -> Rows:
     """Bounds within a budget of 60 s, or 300 s from 9 random bits up. This takes half an hour."""
-    named = ["parity:12", "random_symmetric:12:1", "f8", "f10", "intersection:8", "intersection:10", "intersection:12"]
+    named = ["parity:12", "random_symmetric:12:1", "f6", "f7", "f8", "f10"]
+    named += [f"intersection:{bits}" for bits in (8, 10, 12)]
     budgets = dict.fromkeys([*named, *(f"random:{bits}:{seed}" for bits in (6, 7, 8) for seed in range(5))], 60)
     for name, budget in (
         budgets | {"random:9:0": 300, "random:10:0": 300, "random:12:0": 60, "random:14:0": 60}
     ).items():
         yield head_complexity(name, budget).to_frame().iloc[0].to_dict()
+
+
+def _quadratic_signs(family: str, random: np.random.Generator) -> BooleanFunction:
+    """On six bits. Small integers put many inputs next to the boundary."""
+    spins = np.c_[2 * cube(6) - 1, np.ones(64, int)]
+    form = np.triu(random.integers(-2, 3, (7, 7)), 1)
+    if family != "any quadratic":
+        form[:, 6] = 0
+    if family == "bilinear, 3 by 3":
+        form[:3, :3] = form[3:, 3:] = 0
+    return BooleanFunction(((spins @ form) * spins).sum(1) > random.integers(-1, 1))
+
+
+def six_bits(examples: int) -> Rows:
+    """Does a six-bit function of threshold degree 2 need three heads? Each gets 2 s, and then 20 s if still open."""
+    random = np.random.default_rng(0)
+    for family in ("bilinear, 3 by 3", "even quadratic", "any quadratic"):
+        results = [head_complexity(_quadratic_signs(family, random), 2) for _ in range(examples)]
+        results = [each if each.lower == each.upper else head_complexity(each.function, 20, 1) for each in results]
+        yield {
+            "family": family,
+            "two heads are enough": sum(each.upper <= 2 for each in results),
+            "three are needed": " ".join(each.function.truth_table for each in results if each.lower == 3),
+            "open": " ".join(each.function.truth_table for each in results if each.lower < each.upper),
+        }
 
 
 def _one_at_a_time(bits: int, codes: np.ndarray) -> None:

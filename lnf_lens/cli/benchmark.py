@@ -13,7 +13,7 @@ _HOMES = {
     **dict.fromkeys(("circuit_speed", "circuit_size"), "circuits"),
     **dict.fromkeys(("shares", "options", "subspace"), "shares"),
     **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
-    **dict.fromkeys(("certify", "atlases", "shards"), "complexity"),
+    **dict.fromkeys(("certify", "six_bits", "atlases", "shards"), "complexity"),
     **dict.fromkeys(("large", "storage"), "large"),
     "gpu": "gpu",
     "copies": "copies",
@@ -26,7 +26,7 @@ def benchmark(
     names: Annotated[str, Argument(help=f"Any of {', '.join(_HOMES)}, with commas.")] = "trainer,sweep",
     model: Annotated[str, Option(help="The language model.")] = "openai-community/gpt2",
     mode: Annotated[str, Option(help="The modes that `sweep` times, with commas.")] = ",".join(_SWEEP_MODES),
-    examples: Annotated[int, Option(min=2, help="The count of prompts that `sweep` and `storage` time.")] = 100,
+    examples: Annotated[int, Option(min=2, help="Prompts for `sweep` and `storage`; functions for `six_bits`.")] = 100,
 ) -> None:
     """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
     options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES), "examples": examples}

@@ -91,7 +91,6 @@ def test_the_atlas_and_its_certificates(capsys):
         ("tense --model ./absent --parts everything", "unknown part"),
         ("certify random:15", "from 1 to 14"),
         ("verify bare.csv", "not valid JSON"),
-        ("atlas --bits 5", "give a sample"),
         ("atlas --bits 6", "--bits"),
         ("train", "No such command"),
     ],

@@ -67,7 +67,7 @@ def test_known_values_and_their_transformers(spec, heads):
 
 
 def test_a_failed_search_never_raises_the_lower_bound():
-    assert ll.head_complexity("f8", budget=2).lower == 2
+    assert ll.head_complexity("f6", budget=1).lower == 4
 
 
 def test_no_budget_and_ctrl_c_still_give_proofs(monkeypatch):
@@ -89,10 +89,19 @@ def test_too_many_bits_are_refused():
 
 @pytest.mark.parametrize(
     ("name", "bounds"),
-    [("f10", (2, 3)), ("intersection:8", (2, 2)), ("intersection:10", (2, 3)), ("intersection:12", (2, 3))],
+    [
+        ("f6", (4, 5)),
+        ("f7", (3, 3)),
+        ("f7 with ~x1", (2, 2)),
+        ("f8", (3, 3)),
+        ("f10", (3, 3)),
+        ("intersection:8", (2, 2)),
+        ("intersection:10", (2, 3)),
+        ("intersection:12", (2, 3)),
+    ],
 )
 def test_the_shipped_certificates(name, bounds):
-    certificate = ll.Certificate.load(EXAMPLES / f"{name.replace(':', '-')}.json")
+    certificate = ll.Certificate.load(EXAMPLES / f"{name.replace(':', '-').replace(' with ~', '-negated-')}.json")
     assert (certificate.lower, certificate.upper) == bounds
     assert computed_table(certificate) == ll.BooleanFunction.parse(name).truth_table
     assert certificate.to_model().cfg.n_heads == bounds[1]
@@ -123,7 +132,7 @@ def test_a_margin_that_float64_cannot_carry():
         (lambda c: c["witness"].update({"0b1": 1}), "not an input"),
         (lambda c: c.update(truth_table="011"), "2\\^n entries"),
         (lambda c: c.pop("heads"), "no 'heads'"),
-        (lambda c: c.update(format_version=2), "format_version"),
+        (lambda c: c.update(format_version=3), "format_version"),
     ],
 )
 def test_tampering_is_named(tamper, message):
@@ -145,7 +154,7 @@ def test_the_verifier_shares_no_code_with_the_search():
     imports = [
         node for node in ast.walk(ast.parse(inspect.getsource(verify))) if isinstance(node, ast.Import | ast.ImportFrom)
     ]
-    assert {node.module for node in imports} == {"typing", "lnf_lens.errors", "lnf_lens.limits"}
+    assert {node.module for node in imports} == {"collections.abc", "itertools", "typing", "lnf_lens.errors", "lnf_lens.limits"}
 
 
 @pytest.mark.parametrize(
