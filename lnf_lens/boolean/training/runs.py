@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -19,6 +19,7 @@ from lnf_lens.boolean.normal_form.coefficients import coefficient_frame, signed_
 from lnf_lens.boolean.normal_form.lnf import LNF
 from lnf_lens.boolean.normal_form.model import build_model
 from lnf_lens.boolean.normal_form.terms import Terms, Weights, token_terms
+from lnf_lens.boolean.training.history import History, kept_steps
 from lnf_lens.boolean.training.recipe import RECIPES, Recipe
 from lnf_lens.boolean.training.trainer import INPUT_BLOCK, RUN_MULTIPLE, descend, initial_weights, weight_shapes
 from lnf_lens.digest import digest
@@ -35,6 +36,8 @@ RUNS_FILE = "runs.safetensors"
 # A shard's weights and activations number about this many: enough to hide Python, few enough to stay in cache.
 _SHARD_VALUES = 2**20
 _GPU_SHARD_FACTOR = 64
+# In front of the names of the history's arrays.
+_EARLIER = "earlier_"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +57,8 @@ class Runs(Shown):
     weights: Weights
     margins: Float[np.ndarray, " run"]
     steps: Int[np.ndarray, " run"]
+    # With `history=True`: each of the terms, by run and then by kept step.
+    earlier_terms: Arrays = field(default_factory=dict)
 
     @property
     def heads(self) -> int:
@@ -80,12 +85,16 @@ class Runs(Shown):
     def to_frame(self) -> pd.DataFrame:
         """A row a run: its seed, whether it is `solved`, its `margin`, and the `steps` that it took.
 
-        `margin` is the least signed score over the truth table, and a run is solved where it is positive.
+        `margin` is the least signed score over the truth table, and a run is solved where it is positive. Under a
+        `head_penalty`, `heads_left` counts the heads that still write.
 
         >>> train("x1 & x2", heads=1, seeds=2).to_frame()["solved"].tolist()
         [True, True]
         """
-        return self._labels().assign(solved=self.margins > 0, margin=self.margins, steps=self.steps)
+        frame = self._labels().assign(solved=self.margins > 0, margin=self.margins, steps=self.steps)
+        if self.recipe.head_penalty:
+            frame["heads_left"] = self.weights.W_O.flatten(2).any(2).sum(1).numpy()
+        return frame
 
     def coefficients(self, normalized: bool = True) -> pd.DataFrame:
         """Every run's `LNF.to_frame()`, divided by d unless `normalized` is false.
@@ -151,6 +160,20 @@ class Runs(Shown):
         log_s, v, c = (term[row] for term in self.terms)
         return LNF(log_s, v, c, self._weights_of(row))
 
+    def history(self, seed: int | None = None, function: FunctionLike | None = None) -> History:
+        """That seed's normal form along the way, for runs that were trained with `history=True`.
+
+        >>> train("x1 & x2", heads=1, seeds=2, history=True).history(seed=1).lnfs[0].heads
+        1
+        """
+        if not self.earlier_terms:
+            raise LensError("these runs kept no history; train them with history=True")
+        row, lnfs = self._row(seed, function), {}
+        last = int(self.steps[row])
+        for place, step in enumerate(kept_steps(last)):
+            lnfs[step] = LNF(*(torch.tensor(self.earlier_terms[name][row, place]) for name in Terms._fields))
+        return History(lnfs | {last: self.lnf(seed, function)})
+
     def untrained(self) -> "Runs":
         """The same runs before their first step.
 
@@ -166,6 +189,8 @@ class Runs(Shown):
         >>> (runs.prolonged(3).steps / runs.steps).tolist()
         [3.0, 3.0]
         """
+        if self.recipe.head_penalty:
+            raise LensError("runs with a head_penalty can't be prolonged; train them with more steps")
         seeds = self.solved_seeds
         of_solved_seed = np.isin(self._labels()["seed"], seeds)
         step_limits = factor * self.steps[of_solved_seed]
@@ -179,6 +204,7 @@ class Runs(Shown):
         """The bytes that `save` writes."""
         arrays = {name: weight.numpy() for name, weight in self.weights._asdict().items()}
         arrays |= {"margins": self.margins, "steps": self.steps, "tables": np.stack([f.table for f in self.functions])}
+        arrays |= {_EARLIER + name: values for name, values in self.earlier_terms.items()}
         details = {"names": [f.name for f in self.functions], "seeds": self.seeds, "recipe": asdict(self.recipe)}
         return encode_arrays("runs", arrays, details)
 
@@ -198,12 +224,14 @@ class Runs(Shown):
         """The runs in a file that `save` wrote; see the example there."""
         arrays, details = load_arrays(path, "runs")
         functions = [BooleanFunction(*pair) for pair in zip(arrays["tables"], details["names"], strict=True)]
-        return cls._of(functions, details["seeds"], Recipe(**details["recipe"]), arrays)
+        # Format 1's runs all started without a ladder.
+        return cls._of(functions, details["seeds"], Recipe(**{"ladder": 0.0} | details["recipe"]), arrays)
 
     @classmethod
     def _of(cls, functions: list[BooleanFunction], seeds: list[int], recipe: Recipe, arrays: Arrays) -> "Runs":
         weights = Weights(*(torch.from_numpy(arrays[name]) for name in Weights._fields))
-        return cls(functions, seeds, recipe, weights, arrays["margins"], arrays["steps"])
+        earlier = {name: arrays[_EARLIER + name] for name in Terms._fields if _EARLIER + name in arrays}
+        return cls(functions, seeds, recipe, weights, arrays["margins"], arrays["steps"], earlier)
 
 
 def train(
@@ -212,6 +240,7 @@ def train(
     seeds: int | Iterable[int] = 16,
     *,
     recipe: str | Recipe = "default",
+    history: bool = False,
     device: str | None = "cpu",
     job: Job | None = None,
     **changes: int | float | None,
@@ -219,7 +248,7 @@ def train(
     """Train a one-layer transformer for each seed (a count, or a list), and for each function if given a list.
 
     `changes` are fields of `Recipe`, such as steps=, margin=, width= and d_head=. On one machine's CPU, a seed's
-    run is the same whatever trains beside it.
+    run is the same whatever trains beside it. `history` keeps the coefficients along the way, for `Runs.history`.
 
     >>> runs = train("x1 ^ x2", heads=2, seeds=4)
     >>> (runs.lnf().score() > 0).tolist()
@@ -230,7 +259,7 @@ def train(
     seed_list = check_seeds(seeds)
     chosen = choose_recipe(recipe, **changes)
     step_limits = np.full(len(functions) * len(seed_list), chosen.steps)
-    return _train(functions, heads, seed_list, chosen, step_limits, device, job)
+    return _train(functions, heads, seed_list, chosen, step_limits, device, job, history)
 
 
 def _parse_functions(given: FunctionLike | Sequence[BooleanFunction | str]) -> list[BooleanFunction]:
@@ -275,15 +304,19 @@ def _train(
     step_limits: np.ndarray,
     device: str | None,
     job: Job | None,
+    history: bool = False,
 ) -> Runs:
-    job = job or Job()
+    job, kept = job or Job(), kept_steps(recipe.steps) if history else []
     shards = _shards(len(step_limits), functions[0].bits, heads, recipe, device)
+    kept_values = len(step_limits) * len(kept) * 2 * heads * (2 * functions[0].bits + 1)
+    check_range("the count of coefficients in all the histories", kept_values, 0, limits.TRAINED_WEIGHTS)
     tables = np.stack([function.table for function in functions])
     settings = {
         "functions": [function.name for function in functions[:100]],
         "data": digest(tables, step_limits),
         "heads": heads,
         "seeds": seeds,
+        "history": history,
         **asdict(recipe),
     }
     device_type = pick_device(device).type
@@ -293,7 +326,7 @@ def _train(
         # Another device rounds otherwise, and training then ends at other weights.
         settings["device"] = device_type
 
-    work = partial(_train_shard, tables, heads, np.array(seeds), recipe, step_limits, device)
+    work = partial(_train_shard, tables, heads, np.array(seeds), recipe, step_limits, kept, device)
     with job.running("training", lambda: settings) as whole_run:
         done = job.map("training", work, shards, settings)
         arrays = {name: np.concatenate([shard[name] for shard in done]) for name in done[0]}
@@ -324,6 +357,7 @@ def _train_shard(
     seeds: np.ndarray,
     recipe: Recipe,
     step_limits: np.ndarray,
+    kept: list[int],
     device: str | None,
     rows: range,
 ) -> Arrays:
@@ -331,11 +365,13 @@ def _train_shard(
     where = pick_device(device)
     bits = tables.shape[1].bit_length() - 1
     start = initial_weights(bits, heads, recipe, seeds[seed_rows].tolist())
-    weights, margins, steps = descend(
+    weights, margins, steps, history = descend(
         Weights(*(weight.to(where) for weight in start)),
         torch.tensor(tables[function_rows], device=where),
         torch.tensor(step_limits[rows], device=where),
         recipe,
+        kept,
     )
     results = {**weights._asdict(), "margins": margins, "steps": steps}
+    results |= {_EARLIER + name: values for name, values in history.items()}
     return {name: tensor.cpu().numpy() for name, tensor in results.items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.optim.adam import adam
 
 from lnf_lens.boolean.functions.cube import cube
 from lnf_lens.boolean.normal_form.terms import Terms, Weights, head_outputs, presence, token_terms
+from lnf_lens.boolean.training.head_penalty import HeadTurns
 from lnf_lens.boolean.training.recipe import Recipe
 from lnf_lens.progress import progress_bar
 
@@ -22,6 +24,18 @@ INPUT_BLOCK = 4096
 # W_E, W_pos, W_Q and W_K decide the attention, and come first in `Weights`.
 _ATTENTION_WEIGHTS = slice(0, 4)
 _OTHER_WEIGHTS = slice(4, None)
+# On a ladder: how much of W_K's random start is left, and the most that a head favours a 1 or a 0.
+_KEY_SHRINKING = 0.05
+_HIGHEST_RUNG = 6.0
+
+
+class Descent(NamedTuple):
+    """Where each run ended, and at which step. `history` has a row a run, and then an axis for the kept steps."""
+
+    weights: Weights
+    margins: Float[Tensor, " run"]
+    steps: Int[Tensor, " run"]
+    history: dict[str, Tensor]
 
 
 def weight_shapes(bits: int, heads: int, width: int, d_head: int) -> dict[str, tuple[int, ...]]:
@@ -46,13 +60,34 @@ def initial_weights(bits: int, heads: int, recipe: Recipe, seeds: Sequence[int])
     parts = (recipe.init_scale * torch.from_numpy(draws)).split(sizes, dim=1)
     weights = Weights(*(part.reshape(-1, *shape).contiguous() for part, shape in zip(parts, shapes, strict=True)))
     weights.b_U.zero_()
-    return weights
+    return _on_a_ladder(weights, recipe.ladder) if recipe.ladder else weights
+
+
+def _on_a_ladder(weights: Weights, rung: float) -> Weights:
+    """Shrinks W_K, and adds the least to it that gives each head its own gap between the logits of a 1 and a 0."""
+    heads = weights.W_Q.shape[1]
+    highest = min(rung * (heads - 1) / 2, _HIGHEST_RUNG)
+    wanted_gaps = torch.linspace(-highest, highest, heads, dtype=torch.float64)
+    W_K = _KEY_SHRINKING * weights.W_K
+    query_token = weights.W_E[:, 2] + weights.W_pos[:, -1]
+    queries = (query_token[:, None, :, None] * weights.W_Q).sum(2, keepdim=True)
+    one_less_zero = (weights.W_E[:, 1] - weights.W_E[:, 0])[:, None, :, None]
+
+    # A head's gap is its W_K's dot product with this matrix.
+    direction = one_less_zero * queries
+    missing = wanted_gaps - (W_K * direction).sum((2, 3))
+    lengths = direction.square().sum((2, 3)).clamp(min=torch.finfo(torch.float64).tiny ** 0.5)
+    return weights._replace(W_K=W_K + (missing / lengths)[..., None, None] * direction)
 
 
 def descend(
-    start: Weights, tables: Bool[Tensor, "run input"], step_limits: Int[Tensor, " run"], recipe: Recipe
-) -> tuple[Weights, Float[Tensor, " run"], Int[Tensor, " run"]]:
-    """Train each run until it finishes. Returns its weights then, its least margin, and the steps that it took."""
+    start: Weights,
+    tables: Bool[Tensor, "run input"],
+    step_limits: Int[Tensor, " run"],
+    recipe: Recipe,
+    kept_steps: Sequence[int] = (),
+) -> Descent:
+    """Train each run until it finishes, and keep its terms at those of `kept_steps` that it reaches."""
     device = start.W_E.device
     bits = start.W_pos.shape[1] - 1
     inputs = torch.from_numpy(cube(bits)).to(device)
@@ -60,27 +95,35 @@ def descend(
     most_steps = int(step_limits.max())
 
     final = Weights(*(weight.clone() for weight in start))
-    margins = torch.zeros(len(tables), dtype=torch.float64, device=device)
+    margins = torch.full((len(tables),), -torch.inf, dtype=torch.float64, device=device)
     steps = torch.zeros_like(step_limits)
+    history = [term.new_zeros(len(term), len(kept_steps), *term.shape[1:]) for term in token_terms(start)]
 
     stack = _Stack(_with_even_widths(start), tables, step_limits, recipe)
     with _threads(2), torch.enable_grad(), progress_bar("training steps", most_steps) as bar:
         for step in range(most_steps + 1):
             least_margins, gradients = stack.margins_and_gradients(blocks)
-            finished = stack.running & ((least_margins >= recipe.margin) | (stack.step_limits <= step))
-            if finished.any():
-                runs = stack.runs[finished]
-                margins[runs] = least_margins[finished]
+            if step in kept_steps:
+                for kept, term in zip(history, token_terms(stack.current_weights()), strict=True):
+                    kept[stack.runs[stack.running], kept_steps.index(step)] = term.detach()[stack.running]
+            solved, finished = stack.solved_and_finished(least_margins, step)
+            if (solved | finished).any():
+                was_never_solved = margins[stack.runs] < recipe.margin
+                best_so_far = solved | (finished & was_never_solved)
+                runs = stack.runs[best_so_far]
+                margins[runs] = least_margins[best_so_far]
                 steps[runs] = step
-                for kept, weight in zip(final, stack.weights, strict=True):
+                for kept, weight in zip(final, stack.current_weights(), strict=True):
                     without_padding = tuple(slice(size) for size in kept.shape)
-                    kept[runs] = weight.detach()[finished][without_padding]
+                    kept[runs] = weight.detach()[best_so_far][without_padding]
                 stack.running &= ~finished
                 if not stack.running.any():
                     break
+            if stack.turns:
+                stack.turns.advance(solved, stack.variances)
             stack.step(gradients)
             bar.update()
-    return final, margins, steps
+    return Descent(final, margins, steps, dict(zip(Terms._fields, history, strict=True)) if kept_steps else {})
 
 
 def _with_even_widths(weights: Weights) -> Weights:
@@ -111,6 +154,7 @@ class _Stack:
         self.running = torch.ones_like(self.runs, dtype=torch.bool)
         self.first_moments = [torch.zeros_like(weight) for weight in start]
         self.second_moments = [torch.zeros_like(weight) for weight in start]
+        self.turns = HeadTurns.before_any(start) if recipe.head_penalty else None
         self.step_counts = [torch.zeros((), device=tables.device) for _ in start]
         self._drop_finished()
 
@@ -123,6 +167,7 @@ class _Stack:
         self.second_moments = [moment[rows] for moment in self.second_moments]
         self.runs = self.runs[rows]
         self.signs = self.signs[rows]
+        self.turns = self.turns and self.turns.take(rows)
         self.step_limits = self.step_limits[rows]
         self.running = torch.arange(len(rows), device=rows.device) < len(kept)
 
@@ -136,21 +181,38 @@ class _Stack:
         """
         from_weights = token_terms(self.weights)
         terms = Terms(*(term.detach().requires_grad_() for term in from_weights))
+        self.terms = terms
         input_count = self.signs.shape[1]
         sign_blocks = self.signs.split(INPUT_BLOCK, dim=1)
         least_by_block = []
         with _threads(1):
             for block, (present, signs) in enumerate(zip(blocks, sign_blocks, strict=True)):
-                scores = head_outputs(terms.log_s, terms.v, present).sum(1) + terms.c[:, None]
-                margins = signs * scores
+                outputs = head_outputs(terms.log_s, self.turns.values(terms.v) if self.turns else terms.v, present)
+                margins = signs * (outputs.sum(1) + terms.c[:, None])
                 loss = -torch.nn.functional.logsigmoid(margins).sum() / input_count
                 if block == 0 and self.recipe.penalty:
                     loss = loss + self._penalty(terms)
+                if block == 0 and self.turns:
+                    loss = loss + self.recipe.head_penalty * self.turns.penalty(terms.v)
+                    self.variances = outputs.detach().var(2)
                 loss.backward()
                 least_by_block.append(margins.detach().amin(1))
         gradients = torch.autograd.grad(from_weights, self.weights, [term.grad for term in terms])
         # Fused Adam reads a gradient in the order of its memory.
         return torch.stack(least_by_block).amin(0), [gradient.contiguous() for gradient in gradients]
+
+    @torch.no_grad()
+    def solved_and_finished(self, margins: Float[Tensor, " run"], step: int) -> tuple[Bool[Tensor, " run"], ...]:
+        """Which runs have reached the margin, and which end here. Under a head penalty, the two differ."""
+        solved, out_of_steps = margins >= self.recipe.margin, self.step_limits <= step
+        if self.turns is None:
+            return self.running & solved, self.running & (solved | out_of_steps)
+        solved &= ~self.turns.is_shrinking
+        return self.running & solved, self.running & ((solved & self.turns.has_one_head) | out_of_steps)
+
+    @torch.no_grad()
+    def current_weights(self) -> Weights:
+        return self.turns.written_into(self.weights, self.terms) if self.turns else self.weights
 
     def _penalty(self, terms: Terms) -> Float[Tensor, ""]:
         centred = terms.log_s - terms.log_s.mean(-1, keepdim=True)
