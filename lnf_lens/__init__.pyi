@@ -38,10 +38,10 @@ from lnf_lens.language.induction import induction_scores as induction_scores
 from lnf_lens.language.tasks import tense_prompts as tense_prompts
 from lnf_lens.models.load import load_model as load_model
 from lnf_lens.prompts.prompts import Prompts as Prompts
-from lnf_lens.studies.ablation import ablate_function as ablate_function
-from lnf_lens.studies.ablation import ablate_model as ablate_model
 from lnf_lens.studies.atlas import atlas as atlas
 from lnf_lens.studies.circuit import circuit_study as circuit_study
+from lnf_lens.studies.function_ablation import ablate_function as ablate_function
+from lnf_lens.studies.model_ablation import ablate_model as ablate_model
 from lnf_lens.studies.probe.study import probe_study as probe_study
 from lnf_lens.studies.saved import load as load
 from lnf_lens.studies.tense.study import TenseStudy as TenseStudy

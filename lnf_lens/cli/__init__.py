@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from lnf_lens.cli import ablate, benchmark, circuit, complexity, studies
+from lnf_lens.cli import ablate, benchmark, circuit, complexity, options, studies
 from lnf_lens.errors import LensError
+from lnf_lens.progress import logging_progress
 
 app = typer.Typer(
     help="What does each attention head do, and does it matter?",
@@ -35,8 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log in a narrow encoding lacks some of the findings' symbols.
         sys.stdout.reconfigure(errors="backslashreplace")
+    options.typed_words.set(sys.argv[1:] if arguments is None else arguments)
     try:
-        status = app(arguments, prog_name="lnf-lens", standalone_mode=False)
+        with logging_progress():
+            status = app(arguments, prog_name="lnf-lens", standalone_mode=False)
     except (LensError, OSError, MemoryError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error) or "out of memory"
         print(message if message.startswith("Usage:") else f"error: {' '.join(message.splitlines())}", file=sys.stderr)

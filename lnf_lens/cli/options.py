@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +17,9 @@ from lnf_lens.paths import expanded
 
 if TYPE_CHECKING:
     from lnf_lens.jobs.job import Job
+
+typed_words: ContextVar[Sequence[str]] = ContextVar("typed_words", default=())
+_PLACE_OPTIONS = ("--out", "--workers", "--scheduler")
 
 FUNCTION_HELP = 'An expression ("x1 ^ x2"), a truth table (0110), a family (parity:4), a mask (0x96) or a file.'
 
@@ -113,7 +118,19 @@ def make_job(
 ) -> "Job":
     from lnf_lens.jobs.job import Job
 
-    return Job(folder, workers=workers, scheduler=scheduler, overwrite=overwrite, inputs=filter(None, inputs))
+    where: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "overwrite": overwrite}
+    return Job(folder, **where, inputs=filter(None, inputs), command=repeatable(typed_words.get()))
+
+
+def repeatable(words: Sequence[str]) -> str:
+    """The command as typed, less the options that say where it runs, which are no use to a report's reader."""
+    kept, rest = ["lnf-lens"], iter(words)
+    for word in rest:
+        if word in _PLACE_OPTIONS:
+            next(rest, None)
+        elif word.partition("=")[0] not in (*_PLACE_OPTIONS, "--overwrite"):
+            kept.append(word)
+    return shlex.join(kept)
 
 
 def finish(result: object, job: "Job") -> None:

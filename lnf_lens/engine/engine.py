@@ -34,6 +34,7 @@ from lnf_lens.models.adapt import adapt
 from lnf_lens.models.adapter import Adapter, Model
 from lnf_lens.prompts.positions import FromEnd
 from lnf_lens.prompts.prompts import Prompts
+from lnf_lens.report.display import counted
 
 Task = Callable[[BatchRun], dict[str, Tensor]]
 _USERS_CODE = "it uses a function of your own, which cannot be fingerprinted"
@@ -287,7 +288,7 @@ def _check_fit(adapter: Adapter, prompts: Prompts) -> None:
         raise LensError("these prompts have tokens that the model lacks; were they made for another model?")
     if any((ids >= outputs).any() for ids in (prompts.answers, prompts.foils) if ids is not None):
         hint = "; LNF.from_model(model).to_model() gives it two" if outputs == 1 else ""
-        raise LensError(f"an answer is beyond the model's {outputs} output logit(s){hint}")
+        raise LensError(f"an answer is beyond the model's {counted(outputs, 'output logit')}{hint}")
 
 
 def _positions_that_some_lack(variant: Sequence[Edit]) -> set[FromEnd]:

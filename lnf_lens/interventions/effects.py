@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from lnf_lens.engine.edits import WHOLE_LAYER
 from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.gap import Gap
+from lnf_lens.interventions.heatmap import Heatmap
 from lnf_lens.interventions.summary import normalised, summarise
 from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
 from lnf_lens.report import figures
@@ -56,9 +56,11 @@ class Effects(Shown):
     signs: Any = None
     # A `Gap` for each variant.
     gaps: Any = None
+    # The longest prompt's tokens, which label a sweep over positions.
+    tokens: list[str] | None = None
 
     def __post_init__(self) -> None:
-        """Format 1 has none of the last four fields, and its noise is in nats or logits."""
+        """Format 1 has none of the last five fields, and its noise is in nats or logits."""
         in_nats = ~self.variants["metric"].isin(["prob", "accuracy"])
         defaults = {
             "floor": lambda: np.where(in_nats, self.noise, 0.0),
@@ -193,60 +195,50 @@ class Effects(Shown):
         arrays = {"clean": self.clean, "intervened": self.intervened, "drop": self.drop}
         return self._labels.assign(**summarise(arrays, families, self.floor, self.units, self.population))
 
+    def _ranked(self) -> pd.DataFrame:
+        """The summary by size of drop, with whether each `is_real`: told from zero."""
+        summary = self.summary()
+        summary["is_real"] = summary["drop"].abs() > _EXACT_ZERO if self.population else summary["significant"]
+        return summary.sort_values("drop", key=np.abs, ascending=False, kind="stable")
+
     def top(self, count: int = 5) -> pd.DataFrame:
-        """The largest drops of each panel, by size, among those that can be told from zero.
+        """The largest drops of each metric, mode, position and seed, by size, among those that can be told from zero.
 
         >>> effects.top(3)[["layer", "head", "drop"]]
         """
-        summary = self.summary()
-        is_real = summary["drop"].abs() > _EXACT_ZERO if self.population else summary["significant"]
-        ranked = summary[is_real].sort_values("drop", key=np.abs, ascending=False, kind="stable")
-        panels = self._panel_labels(keep="seed")
-        if not panels:
-            return ranked.head(count)
-        return ranked.groupby(panels).head(count).sort_values(panels, kind="stable")
+        ranked = self._ranked().query("is_real").drop(columns="is_real")
+        return _first_of_each(ranked, Heatmap(self.variants, self._panels).families, count)
 
-    def _panel_labels(self, keep: str = "") -> list[str]:
-        """The labels that tell one heatmap from another. A layer's MLP is drawn beside its heads."""
-        drawn = set(self._axes)
-        if "head" in self.variants and (whole := self.variants["head"] == WHOLE_LAYER).any():
-            # A head's output and its query would fall on the same cell.
-            heads_overlap = self.variants.loc[~whole, "component"].nunique() > 1
-            drawn |= set() if heads_overlap else {"component"}
-        return [name for name in self._panels if name not in drawn or name == keep]
+    def largest(self, count: int = 5) -> pd.DataFrame:
+        """The largest drops of each heatmap, by size, whether or not they can be told from zero.
 
-    @property
-    def _axes(self) -> tuple[str, str]:
-        """A heatmap's labels across and down."""
-        if "head" in self.variants:
-            return "head", "seed" if "seed" in self._panels else "layer"
-        return "neuron" if "neuron" in self.variants else "position", "layer"
+        >>> effects.largest(3)[["layer", "head", "drop", "significant"]]
+        """
+        heatmap, ranked = Heatmap(self.variants, self._panels), self._ranked().drop(columns="is_real")
+        drawn = heatmap.drawn(ranked[ranked["drop"].abs() > _EXACT_ZERO])
+        return _first_of_each(drawn, [name for name in self._panels if name in {*heatmap.panels, "seed"}], count)
 
     def plot(self, top: int = 5) -> figures.Figure:
-        """A heatmap in which red supports the answer and blue suppresses it. Gold stars mark `top(top)`.
+        """A heatmap in which red supports the answer and blue suppresses it. Stars mark `largest(top)`.
+
+        A star is gold where the effect can be told from zero, and hollow where it can't. A sweep over tokens is one
+        heatmap of layer against token, in which a cell shows the largest of its heads or neurons.
 
         >>> effects.plot(top=3).show()
         """
-        return self.plot_with_stars(self.top(top).index)
+        return self.plot_with_stars(self.largest(top).index)
 
     def plot_with_stars(self, rows: Iterable[int]) -> figures.Figure:
         """`plot`, with its stars on these rows of `summary()`."""
-        summary = self.summary()
+        ranked = self._ranked()
         metrics = self.variants["metric"].unique()
         label = f"drop in {metrics[0]}" if len(metrics) == 1 else "drop"
-        if "layer" not in summary or (self.variants["component"] == "set").any():
+        if "layer" not in ranked or (self.variants["component"] == "set").any():
             names = self.variants.get("sender", self._labels.astype(str).agg(", ".join, axis=1))
-            colour = "metric" if "sender" in summary and len(metrics) > 1 else None
-            return figures.bars(summary.assign(edit=names), "edit", "drop", label, colour)
-        across, down = self._axes
-        summary[across], summary["mode"] = self.variants[across], self.variants["mode"]
-        summary["star"] = summary.index.isin(list(rows))
-        if across == "head":
-            names = self.variants["component"].str.upper()
-            summary["head"] = summary["head"].astype(object).where(summary["head"] != WHOLE_LAYER, names)
-        if "heads" in summary:
-            summary["head"] = summary["head"].where(summary["heads"].isna(), summary["heads"])
-        return figures.heatmaps(summary, across, down, "drop", label, self._panel_labels() or ["mode"])
+            colour = "metric" if "sender" in ranked and len(metrics) > 1 else None
+            return figures.bars(ranked.sort_index().assign(edit=names), "edit", "drop", label, colour)
+        stars = ranked["is_real"].map({True: "filled", False: "hollow"}).where(ranked.index.isin(list(rows)))
+        return Heatmap(self.variants, self._panels).draw(ranked.assign(star=stars), label, self.tokens)
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         path = "fast path" if self.path == "fast" else f"plain path, because {self.plain_because}"
@@ -261,7 +253,7 @@ class Effects(Shown):
             "variants": self.variants.to_dict("list"),
             "examples": self.examples.to_dict("list"),
             "gaps": [number_of.get(gap) for gap in self.gaps],
-            **{name: getattr(self, name) for name in ("population", "plain_because", "noise")},
+            **{name: getattr(self, name) for name in ("population", "plain_because", "noise", "tokens")},
         }
         arrays = {name: getattr(self, name) for name in ("clean", "intervened", "floor", "units", "signs")}
         arrays["example"] = self.examples.index.to_numpy()
@@ -284,3 +276,9 @@ class Effects(Shown):
             gaps = {number: Gap(arrays.pop(f"gap {number}", None)) for number in set(details["gaps"])}
             details["gaps"] = [gaps[number] for number in details["gaps"]]
         return cls(pd.DataFrame(details.pop("variants")), examples, **(details | arrays))
+
+
+def _first_of_each(ranked: pd.DataFrame, labels: list[str], count: int) -> pd.DataFrame:
+    if not labels:
+        return ranked.head(count)
+    return ranked.groupby(labels).head(count).sort_values(labels, kind="stable")

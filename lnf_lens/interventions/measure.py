@@ -47,6 +47,7 @@ def as_effects(engine: Engine, measured: Measured, labels: Labels) -> Effects:
     if "head" in variants:
         variants["head"] = variants["head"].fillna(WHOLE_LAYER).astype(int)
     gaps = _gaps_by_metric(engine, measured)
+    has_several_positions = "position" in variants and variants["position"].nunique() > 1
     return Effects(
         variants=variants,
         examples=_carried_columns(prompts, variants.columns),
@@ -59,6 +60,7 @@ def as_effects(engine: Engine, measured: Measured, labels: Labels) -> Effects:
         units=independent_units(prompts),
         signs=np.repeat([metric.sign for metric in measured.metrics], len(labels)).astype(np.int8),
         gaps=[gaps[name] for name in variants["metric"]],
+        tokens=prompts.own_words(int(prompts.lengths.argmax())) if has_several_positions else None,
     )
 
 

@@ -25,6 +25,7 @@ class Job:
     With a `folder`, the same call made again does only the shards that are missing. `workers` starts a local Dask
     cluster; `scheduler` (an address) or `client` uses your own. `overwrite` replaces the run that the folder holds,
     once the new one is whole. `inputs` are files and folders that the run reads, and so must leave as they are.
+    `command` is what a report gives as the way to repeat the run, in place of the Python call.
 
     >>> runs = ll.train("parity:3", heads=3, job=ll.Job("parity-runs", workers=2))
     """
@@ -38,12 +39,14 @@ class Job:
         client: Any = None,
         overwrite: bool = False,
         inputs: Iterable[str | Path] = (),
+        command: str | None = None,
     ) -> None:
         if sum(choice is not None for choice in (workers, scheduler, client)) > 1:
             raise LensError("give only one of workers, scheduler and client")
         if workers is not None:
             check_range("workers", workers, 1, limits.WORKERS)
         self.folder = None if folder is None else expanded(folder)
+        self.command = command
         given = [inputs] if isinstance(inputs, str | Path) else inputs
         self._inputs = [path for path in map(expanded, given) if path.exists()]
         self._workers, self._scheduler, self._own_client, self._overwrite = workers, scheduler, client, overwrite

@@ -19,14 +19,15 @@ _OUTPUTS = {
     "atlas": _study("atlas open counts", "atlas.safetensors", "certificates.jsonl", "hardest.jsonl"),
     "ablate": _study("effects heads coefficients runs", "effects.safetensors", "runs.safetensors"),
     "probe": _study(
-        "solve_rates solution_types aligned_heads aligned_coefficients head_patterns pattern_rates predictions "
-        "predictor_scores smallest_sets shapley flips",
+        "solve_rates explanations xor_condition solution_types signature head_patterns pattern_rates picks predictions "
+        "predictor_scores smallest_sets shapley flips roles described_heads",
         "runs-*-heads.safetensors",
     ),
     "tense": _study(
         "behaviour fixed_prefix generated heads heads_by_tense edges edges_by_example dissociation attention_rows "
         "concentration layers paths induction induction_on_tense induction_ablation probes probe_cosines "
-        "probe_transfer representation_cosines steering steered_sentences steering_choice directions prompts lens "
+        "probe_transfer probe_pieces representation_cosines steering steered_sentences steering_choice directions "
+        "prompts lens "
         "direct_effects route route_roles route_curve route_transfer route_prompts subspaces subspace_vectors",
         "route.safetensors",
     ),

@@ -137,7 +137,8 @@ class Task:
                 table.loc[row, "foil"] = _through_next_word(pair.paraphrase, OTHER_TENSE[tense])
             prompts = tokenised(table)
         own, other = (_with_positions(side, until) for side in (prompts, prompts.paired()))
-        return replace(own, counterfactual=other, texts=table)
+        sentences = "your sentences" if self.corpus else f"the built-in {self.name} sentences"
+        return replace(own, counterfactual=other, texts=table, origin=f"{sentences}, in the {self.style} style")
 
     def _spaced_exactly(self, table: pd.DataFrame, examples: Sequence[Example], until: str) -> pd.DataFrame:
         """The sentences say whether a space stands before each answer, even after a quote or a number."""

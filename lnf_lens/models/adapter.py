@@ -173,7 +173,7 @@ class Adapter(ABC):
             "dtype": str(self.dtype).removeprefix("torch."),
             **({} if self.storage == self.dtype else {"storage": str(self.storage).removeprefix("torch.")}),
             **self.fingerprints,
-            **self._provenance(),
+            **self.provenance(),
         }
 
     @cached_property
@@ -206,7 +206,7 @@ class Adapter(ABC):
             raise LensError(f"{reason}, and such things don't travel to workers; use one process")
 
     @abstractmethod
-    def _provenance(self) -> dict[str, Any]: ...
+    def provenance(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def last_logits(

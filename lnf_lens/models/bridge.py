@@ -60,7 +60,7 @@ class BridgeAdapter(Adapter):
         if self.model not in SOURCES:
             raise LensError("workers load the model by name, so give lnf_lens.load_model a name, or use one process")
 
-    def _provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         source = SOURCES.get(self.model)
         return {
             "revision": source.revision if source else getattr(self._config, "_commit_hash", None),

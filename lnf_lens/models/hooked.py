@@ -38,7 +38,7 @@ class HookedAdapter(Adapter):
         state = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
         return _on_worker, (config, state, self.fingerprints, self.device.type)
 
-    def _provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         folded = str(self.model.cfg.normalization_type).endswith("Pre")
         return {"weight_processing": "layer norms folded" if folded else "as given; layer norms not folded"}
 

@@ -63,6 +63,8 @@ class Prompts:
     population: bool = False
     # True where a token straddles the prompt's end, so that the last of the prompt is scored with the answer.
     cut_back: Bool[Tensor, " example"] | None = None
+    # Where they came from, in words for a report.
+    origin: str = "token ids"
 
     # Building
 
@@ -105,7 +107,9 @@ class Prompts:
         counterfactual = None
         if table.uses("counterfactual"):
             counterfactual = cls(**tokeniser.tokens(table, "counterfactual", endings, "counterfactual_"))
-        return cls(**tokens, counterfactual=counterfactual, texts=as_given(table), columns=carried(table))
+        return cls(
+            **tokens, counterfactual=counterfactual, texts=as_given(table), columns=carried(table), origin=table.origin
+        )
 
     @classmethod
     def from_file(
@@ -135,7 +139,13 @@ class Prompts:
         """
         cube = Cube(function)
         prompts = cls.of_ids(cube.ids, cube.answers, foils=1 - cube.answers)
-        prompts = replace(prompts, spans=cube.spans(source), vocabulary=dict(VOCABULARY), population=True)
+        prompts = replace(
+            prompts,
+            spans=cube.spans(source),
+            vocabulary=dict(VOCABULARY),
+            population=True,
+            origin="the function's whole truth table",
+        )
         flipped = replace(prompts, ids=cube.flipped(flip).flatten())
         return replace(prompts, counterfactual=flipped)
 

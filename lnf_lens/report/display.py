@@ -15,6 +15,20 @@ def number(value: float) -> str:
     return f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 head" and "1,024 heads"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_ranges(numbers: list[int]) -> str:
+    """As in "0, 3, 8 to 11"."""
+    starts = [number for number in sorted(numbers) if number - 1 not in numbers]
+    ends = [number for number in sorted(numbers) if number + 1 not in numbers]
+    return ", ".join(
+        str(start) if start == end else f"{start} to {end}" for start, end in zip(starts, ends, strict=True)
+    )
+
+
 def table_html(frame: pd.DataFrame, rows: int = 40) -> str:
     """Cells are escaped, and the classes keep MathJax from reading `$x$` as a formula."""
     classes = ["tex2jax_ignore", "mathjax_ignore"]
@@ -63,6 +77,21 @@ class TokenRow:
     def labelled(self) -> list[tuple[str, list[str]]]:
         return list(zip(self.words, self.positions, strict=True))
 
+    def html(self) -> str:
+        scored = []
+        for name, members in self.endings.items():
+            tokens = members[0] if len(members) == 1 else [_members_text(members)]
+            scored += [(token, [name]) for token in tokens]
+        prompt, endings = ("".join(_box(*token) for token in part) for part in (self.labelled, scored))
+        return f"{prompt} → {endings}"
+
+
+def _box(token: str, names: list[str]) -> str:
+    colour = "#ffd70066" if names else "#8882"
+    label = f"<sub> {escape(', '.join(names))}</sub>" if names else ""
+    style = f"background:{colour};margin:1px;white-space:pre-wrap;display:inline-block"
+    return f'<span style="{style}">{escape(visible(token))}{label}</span>'
+
 
 _MEMBERS_SHOWN = 8
 
@@ -79,41 +108,27 @@ class TokenView:
     """For each example, the tokens that the model is given and those that are scored."""
 
     def __init__(self, examples: dict[int, TokenRow]) -> None:
-        self._examples = examples
+        self.rows = examples
 
     def to_frame(self) -> pd.DataFrame:
         """A row a prompt token. `index` is its position in its prompt, and `column` its place in `Prompts.tokens`."""
         rows = [
             (example, index, token, " ".join(names), row.padding + index)
-            for example, row in self._examples.items()
+            for example, row in self.rows.items()
             for index, (token, names) in enumerate(row.labelled)
         ]
         return pd.DataFrame(rows, columns=["example", "index", "token", "position", "column"])
 
     def __repr__(self) -> str:
         lines = []
-        for example, row in self._examples.items():
+        for example, row in self.rows.items():
             prompt = (visible(token) + (f"⟨{','.join(names)}⟩" if names else "") for token, names in row.labelled)
             endings = (f"  {name} {_members_text(members)}" for name, members in row.endings.items())
             lines.append(f"{example}: {'|'.join(prompt)}{''.join(endings)}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        def box(token: str, names: list[str]) -> str:
-            colour = "#ffd70066" if names else "#8882"
-            label = f"<sub> {escape(', '.join(names))}</sub>" if names else ""
-            return (
-                f'<span style="background:{colour};margin:1px;white-space:pre">{escape(visible(token))}{label}</span>'
-            )
-
-        rows = []
-        for example, row in self._examples.items():
-            scored = []
-            for name, members in row.endings.items():
-                tokens = members[0] if len(members) == 1 else [_members_text(members)]
-                scored += [(token, [name]) for token in tokens]
-            prompt, endings = ("".join(box(*token) for token in part) for part in (row.labelled, scored))
-            rows.append(f"<p>{example}: {prompt} → {endings}</p>")
+        rows = [f"<p>{example}: {row.html()}</p>" for example, row in self.rows.items()]
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{"".join(rows)}</div>'
 
 

@@ -20,12 +20,21 @@ _COLOURS = qualitative.D3
 _TEMPLATE = "plotly_white"
 # A label's width and height, as shares of the plot's.
 _LABEL_SIZE = (0.08, 0.07)
-_STAR = {"symbol": "star", "color": "gold", "line": {"color": "black", "width": 1}}
+_STAR = {"symbol": "star", "line": {"color": "black", "width": 1}}
 
 
 def literal(text: object) -> str:
     """Text that plotly shows as typed, rather than as HTML or LaTeX."""
     return html.escape(visible(str(text)), quote=False).replace("$", "&#36;")
+
+
+def captioned(figure: Figure, caption: str) -> Figure:
+    """The same figure, with what a report should say under it. It stays with the figure when that is saved."""
+    return figure.update_layout(meta={"caption": caption})
+
+
+def caption_of(figure: Figure) -> str:
+    return (figure.layout.meta or {}).get("caption", "")
 
 
 def _styled(figure: Figure, height: int = 400, **layout: Any) -> Figure:
@@ -43,7 +52,7 @@ def _groups(frame: pd.DataFrame, columns: Sequence[str]) -> list[tuple[str, pd.D
 def heatmaps(
     frame: pd.DataFrame, x: str, y: str, value: str, label: str, panels: Sequence[str] = (), shared: bool = False
 ) -> Figure:
-    """One heatmap for each value of `panels`, centred on zero, with a star on the rows where `star` is true."""
+    """One heatmap for each value of `panels`, centred on zero, with a star where `star` is "filled" or "hollow"."""
     groups = _groups(frame, panels)
     columns = min(len(groups), 2 if frame[x].nunique() <= 20 else 1)
     rows = math.ceil(len(groups) / columns)
@@ -70,8 +79,9 @@ def heatmaps(
         scale = {"zmin": -limit, "zmax": limit, "colorscale": "RdBu_r", "colorbar": bar}
         figure.add_trace(go.Heatmap(z=grid, x=x_text, y=y_text, hovertemplate=hover, **scale), **place)
         if "star" in part:
-            stars = part[part["star"]]
-            marker = _STAR | {"size": 13 if grid.size < 600 else 10}
+            stars = part.dropna(subset="star")
+            fills = np.where(stars["star"] == "filled", "gold", "white")
+            marker = _STAR | {"color": fills, "size": 13 if grid.size < 600 else 10}
             points = {"x": stars[x].map(literal), "y": stars[y].map(literal), "hoverinfo": "skip"}
             figure.add_trace(go.Scatter(mode="markers", marker=marker, name="top", **points), **place)
         axis = {"type": "category", "showgrid": False, **place}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from pathlib import Path
@@ -22,7 +22,8 @@ from lnf_lens.jobs.replace import current
 from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays
 from lnf_lens.progress import progress_bar
 from lnf_lens.report import figures
-from lnf_lens.report.display import Shown
+from lnf_lens.report.display import Shown, counted
+from lnf_lens.report.opening import WhatWasRun, python_call
 from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study
 
@@ -34,6 +35,10 @@ _BOUND_ARRAYS = ("code", "lower", "upper")
 _HARDEST_KEPT = 100
 # In front of the names of the hardest classes' arrays.
 _HARDEST = "hardest_"
+_METHOD = (
+    "Each class has two proofs, checked in exact integers: heads that compute it, and weights on its inputs which show "
+    "that fewer can't. It is closed where the two meet."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +54,8 @@ class Atlas(Shown):
 
     bits: int
     arrays: Arrays
+    # The arguments of `atlas` that chose only some of the classes.
+    selection: dict[str, Any] = field(default_factory=dict)
 
     @property
     def has_every_proof(self) -> bool:
@@ -119,19 +126,28 @@ class Atlas(Shown):
         'Head complexity on 2 bits'
         """
         finding, summary = self._preview()
-        note = "A class is the functions that differ by permuted inputs, all inputs negated, or the output negated."
-        sections = [Section("How many heads does each function need?", [finding], [self.plot(), summary, note])]
+        chart = figures.captioned(self.plot(), "How many functions need each count of heads. A range is still open.")
+        sections = [Section("How many heads does each function need?", [finding], [chart, summary, _METHOD])]
         still_open = self._frame(self.arrays["lower"] < self.arrays["upper"])
         if len(still_open):
             sections.append(Section("Classes left open", evidence=[still_open]))
         tables = {"atlas": self._frame()} if self.has_every_proof else {}
-        return Study(f"Head complexity on {self.bits} bits", sections, tables | {"open": still_open, "counts": summary})
+        tables |= {"open": still_open, "counts": summary}
+        closed = summary[summary["lower"] == summary["upper"]]
+        needs = ", ".join(f"{row.functions:,} need {counted(row.upper, 'head')}" for row in closed.itertuples())
+        answers = [finding, f"Of their functions, {needs or 'none is settled'}."]
+        facts = {
+            "Model": "one attention layer with no MLP or layer norm, whose heads are found by a search and not trained",
+            "Data": f"{summary['functions'].sum():,} of the {2**2**self.bits:,} Boolean functions on {self.bits} bits",
+        }
+        what_was_run = WhatWasRun(facts, python_call("atlas", str(self.bits), **self.selection))
+        return Study(f"Head complexity on {counted(self.bits, 'bit')}", sections, tables, answers, what_was_run)
 
     @classmethod
     def load(cls, path: str | Path) -> "Atlas":
         """The atlas in a job folder's atlas.safetensors. `lnf_lens.load` takes the folder itself."""
         arrays, details = load_arrays(path, "atlas")
-        return cls(details["bits"], arrays)
+        return cls(details["bits"], arrays, details.get("selection", {}))
 
 
 def atlas(
@@ -140,7 +156,7 @@ def atlas(
     """Proved bounds on the head complexity of every class of functions on `bits` bits.
 
     For fewer classes, take those of `sample` random functions, or slice k of n (counted from 1) with `part=(k, n)`.
-    All of five bits take about an hour of one core, so give them a `job` with a folder and workers.
+    All of five bits take over an hour of one core, so give them a `job` with a folder and workers.
 
     >>> atlas(3).summary()["functions"].tolist()
     [2, 102, 150, 2]
@@ -160,12 +176,16 @@ def atlas(
         codes = classes.sampled_classes(bits, sample, seed) if sample else _listed(bits, number - 1, parts, job)
         if not len(codes):
             raise LensError(f"part {number} of {parts} has no class; use fewer parts")
-        result = _certified(bits, codes, job, settings)
+        selection = {"sample": sample, "seed": seed if sample else None, "part": part}
+        result = replace(_certified(bits, codes, job, settings), selection=selection)
         if job.folder:
-            job.write(ATLAS_FILE, partial(encode_arrays, "atlas", result.arrays, {"bits": bits}))
+            job.write(
+                ATLAS_FILE, partial(encode_arrays, "atlas", result.arrays, {"bits": bits, "selection": selection})
+            )
             name = "certificates.jsonl" if result.has_every_proof else "hardest.jsonl"
             job.write(name, lambda: map(Certificate.encode, result.certificates()))
-            result.report().publish(job)
+            report = result.report()
+            report.opened_with(report.what_was_run, job).publish(job)
     return result
 
 

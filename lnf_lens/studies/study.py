@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -15,10 +15,12 @@ import pandas as pd
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import encode_arrays, load_arrays, write_atomically
 from lnf_lens.report.figures import Figure
+from lnf_lens.report.opening import WhatWasRun
 from lnf_lens.report.page import Section, render
 from lnf_lens.tables.write import csv_bytes
 
 STUDY_FILE = "study.safetensors"
+MOST_ANSWERS = 5
 _TEMPLATE = "plotly_white"
 
 
@@ -26,7 +28,8 @@ _TEMPLATE = "plotly_white"
 class Study:
     """What a whole experiment found: a section for each question, and the `tables` behind them by name.
 
-    Printing it gives the findings, and `save_report` writes them with their figures.
+    Printing it gives the findings, and `save_report` writes them with their figures. The report opens with the
+    `answers`, which are the main findings in short, and with `what_was_run`.
 
     >>> import lnf_lens as ll
     >>> study = ll.atlas(2).report()
@@ -42,10 +45,12 @@ class Study:
     title: str
     sections: list[Section]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    answers: list[str] = field(default_factory=list)
+    what_was_run: WhatWasRun = field(default_factory=WhatWasRun)
 
     @classmethod
     def join(cls, title: str, parts: Iterable["Study"]) -> "Study":
-        """One study with the sections and tables of all the parts.
+        """One study with the sections and tables of all the parts, and the first five of their answers.
 
         >>> import lnf_lens as ll
         >>> study = ll.atlas(2).report()
@@ -54,7 +59,13 @@ class Study:
         """
         parts = list(parts)
         tables = {name: table for part in parts for name, table in part.tables.items()}
-        return cls(title, [section for part in parts for section in part.sections], tables)
+        answers = [answer for part in parts for answer in part.answers]
+        return cls(title, [section for part in parts for section in part.sections], tables, answers[:MOST_ANSWERS])
+
+    def opened_with(self, what_was_run: WhatWasRun, job: Job | None = None) -> "Study":
+        """The same study, saying what was run. A command's job knows the very words that repeat it."""
+        command = job.command if job and job.command else what_was_run.command
+        return replace(self, what_was_run=replace(what_was_run, command=command))
 
     @property
     def figures(self) -> list[Figure]:
@@ -90,7 +101,7 @@ class Study:
         return [section for section in self.sections if section.findings]
 
     def _page(self) -> bytes:
-        return render(self.title, self.sections).encode()
+        return render(self.title, self.answers, self.what_was_run, self.sections).encode()
 
     def save_report(self, path: str | Path) -> None:
         """Write the study as one HTML file that opens offline.
@@ -116,7 +127,8 @@ class Study:
             evidence = [_encode_item(item) for item in section.evidence]
             sections.append([section.title, section.findings, evidence])
         tables = {name: _encode_item(table) for name, table in self.tables.items()}
-        return encode_arrays("study", {}, {"title": self.title, "sections": sections, "tables": tables})
+        opening = {"answers": self.answers, "what_was_run": asdict(self.what_was_run)}
+        return encode_arrays("study", {}, {"title": self.title, "sections": sections, "tables": tables, **opening})
 
     @classmethod
     def load(cls, path: str | Path) -> "Study":
@@ -126,7 +138,9 @@ class Study:
         for title, findings, evidence in saved["sections"]:
             sections.append(Section(title, findings, [_decode_item(item) for item in evidence]))
         tables = {name: _decode_item(table) for name, table in saved["tables"].items()}
-        return cls(saved["title"], sections, tables)
+        # Format 1 has no opening.
+        what_was_run = WhatWasRun.from_dict(saved.get("what_was_run", {}))
+        return cls(saved["title"], sections, tables, saved.get("answers", []), what_was_run)
 
 
 def _encode_item(item: Figure | pd.DataFrame | str) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import lnf_lens as ll
 from lnf_lens.boolean.analysis.patterns import head_patterns
-from lnf_lens.boolean.analysis.solutions import Comparison
-from lnf_lens.boolean.analysis.symmetry import symmetries
+from lnf_lens.boolean.analysis.redundancy import with_new_values
+from lnf_lens.boolean.analysis.xor import curvature_and_slope
 from support.boolean import model_scores, planted, random_model
 
 XOR = ll.BooleanFunction.parse("0110")
@@ -125,24 +125,13 @@ def test_patterns_by_hand():
     assert moved["log10_least_a_over_b"] != pytest.approx(row["log10_least_a_over_b"])
 
 
-@pytest.mark.parametrize(
-    ("spec", "count"), [("parity:3", 12), ("and:3", 6), ("x1 & ~x2", 2), ("majority:3", 12), ("equality:4", 16)]
-)
-def test_symmetries(spec, count):
-    function = ll.BooleanFunction.parse(spec)
-    found = list(symmetries(function))
-    assert len(found) == count
-    assert all((symmetry.sign * function.signs[symmetry.old_inputs()] == function.signs).all() for symmetry in found)
-
-
-def test_disguised_copies_are_one_solution_type():
-    function = ll.BooleanFunction.parse("parity:3")
-    one, other = (ll.LNF.from_model(random_model(seed, sharpness=3.0)) for seed in (0, 1))
-    copies = [shifted(s.apply(one).keep([2, 0, 1]), torch.tensor([1.0, 2.0, 3.0])) for s in symmetries(function)]
-    comparison = Comparison(function, [other, one, *copies])
-    assert comparison.types.tolist() == [1] + [0] * 13
-    for model in range(2, 14):
-        torch.testing.assert_close(comparison.aligned(model, 1).score_drops("mean"), one.score_drops("mean"))
+@given(st.integers(0, 10**6), st.sampled_from([1.0, 30.0]))
+def test_the_xor_condition_says_whether_a_threshold_exists(seed, sharpness):
+    start = ll.LNF.from_model(random_model(seed, 2, sharpness=sharpness))
+    for lnf in filter(None, [start, with_new_values(start, XOR)]):
+        curvature, slope = curvature_and_slope(lnf)
+        at_00, at_01, at_10, at_11 = lnf.score().tolist()
+        assert 2 * (curvature - slope) == pytest.approx(min(at_01, at_10) - max(at_00, at_11), abs=1e-6)
 
 
 @pytest.mark.parametrize(("A", "b", "C", "d"), [([90, 120], 2, [30, 40], 1), ([-90, -120], 212, [-30, -40], 71)])

@@ -7,6 +7,7 @@ import torch
 
 import lnf_lens as ll
 from lnf_lens.boolean.training import trainer
+from lnf_lens.boolean.training.history import History
 from support.boolean import model_scores
 from support.marks import replicated
 
@@ -43,7 +44,12 @@ def test_it_follows_a_plain_hooked_transformer_and_adam(recipe, options, monkeyp
 
 @pytest.mark.parametrize(
     ("spec", "heads", "options"),
-    [("parity:3", 3, {}), ("parity:4", 4, {"recipe": "published"}), ("random:9", 3, {"width": 5})],
+    [
+        ("parity:3", 3, {}),
+        ("parity:4", 4, {"recipe": "published"}),
+        ("random:9", 3, {"width": 5}),
+        ("parity:2", 3, {"head_penalty": 0.1, "steps": 300}),
+    ],
 )
 def test_a_seed_does_not_depend_on_its_neighbours_or_on_threads(spec, heads, options):
     threads, options = torch.get_num_threads(), {"steps": 200, **options}
@@ -70,9 +76,53 @@ def test_margins_are_those_of_the_real_model():
     assert (runs.prolonged(3).steps == 3 * runs.steps).all()
 
 
-@pytest.mark.parametrize(("bits", "least"), [(2, 0.9), (3, 0.9), replicated(4, 0.9), replicated(5, 0.3)])
+@pytest.mark.parametrize(("bits", "least"), [(2, 0.9), (3, 0.9), replicated(4, 0.9), replicated(5, 0.75)])
 def test_the_default_recipe_solves_parity(bits, least):
     assert ll.train(f"parity:{bits}", bits, 64).to_frame().solved.mean() >= least
+
+
+@pytest.mark.parametrize(("heads", "gaps"), [(1, [0]), (2, [-1.5, 1.5]), (7, [-6, -4, -2, 0, 2, 4, 6])])
+def test_the_ladder_spaces_how_much_heads_favour_a_one(heads, gaps):
+    model = ll.train("and:3", heads, [3], steps=0).model(3)
+    _, cache = model.run_with_cache(torch.tensor([[1, 0, 1, 2], [0, 0, 1, 2]]))
+    with_one, with_zero = cache["attn_scores", 0][:, :, -1, 0]
+    np.testing.assert_allclose(with_one - with_zero, gaps, atol=1e-9)
+
+
+def test_a_history_is_the_run_stopped_early(tmp_path):
+    ll.train("parity:3", 3, 20, history=True).save(tmp_path / "runs.safetensors")
+    runs = ll.load(tmp_path / "runs.safetensors")
+    history = runs.history(17)
+    assert list(history.lnfs)[-1] == runs.steps[17] > 23
+    for step in (0, 3, 23, int(runs.steps[17])):
+        torch.testing.assert_close(
+            history.lnfs[step].score(), ll.train("parity:3", 3, [17], steps=step).lnf(17).score()
+        )
+    with pytest.raises(ll.LensError, match="history=True"):
+        runs.untrained().history(17)
+
+
+def test_a_role_starts_once_the_head_stays_like_its_end():
+    def head(A, C):
+        return ll.LNF.from_coefficients([A], [0], [C], [10])
+
+    like, unlike = head([5, 0], [1, 1]), head([0, 5], [-1, -1])
+    roles = History({0: like, 1: unlike, 2: like, 4: like}).roles()
+    assert roles.iloc[0].tolist() == [0, 2, 4, False]
+    assert History({0: like, 9: like}).roles().iloc[0].tolist() == [0, 0, 9, True]
+
+
+def test_a_head_penalty_leaves_the_fewest_heads():
+    function = ll.BooleanFunction.parse("x1 & x2 | x3 ^ x4")
+    runs = ll.train(function, 4, 8, steps=1000, head_penalty=0.1)
+    table = runs.to_frame()
+    assert table["heads_left"].min() == table["heads_left"].median() == ll.head_complexity(function).lower
+    for row in table.itertuples():
+        scores = model_scores(runs.model(row.seed), 4).numpy()
+        assert row.margin == pytest.approx((scores * function.signs).min()) and row.margin >= 2
+        assert (runs.lnf(row.seed).contributions().abs().amax(0) > 0).sum() == row.heads_left
+    unpenalised = ll.train(function, 4, 8)
+    assert np.median([ll.redundancy(unpenalised.lnf(seed), function).needed.sum() for seed in range(8)]) > 2
 
 
 def test_one_head_never_solves_xor():
@@ -98,6 +148,7 @@ def test_runs_save_and_load(tmp_path):
         ({"seeds": [-1]}, "a seed"),
         ({"width": 1024, "seeds": 5000}, "count of weights"),
         ({"lr": 1}, "training option"),
+        ({"head_penalty": -1}, "head_penalty"),
     ],
 )
 def test_bad_training_is_refused(options, message):

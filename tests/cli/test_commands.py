@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import lnf_lens as ll
+from lnf_lens import progress
 from support import tiny
 from support.commands import ROOT, read_csv, run, snapshot
 
@@ -135,3 +137,17 @@ def test_position_each(lm, tiny_folder):
     assert run("ablate", "--model", tiny_folder("llama"), *options) == 0
     lengths = ll.Prompts.from_frame(lm, tiny.frame()).lengths
     assert read_csv("out/effects.csv").groupby("example")["position"].nunique().tolist() == lengths.tolist()
+
+
+def test_a_report_gives_the_command_that_repeats_it():
+    assert run("ablate", "--out", "a", "--function", "x1 & ~x2", "--overwrite", "--seeds=1") == 0
+    command = ll.load("a/study.safetensors").what_was_run.command
+    assert shlex.split(command) == ["lnf-lens", "ablate", "--function", "x1 & ~x2", "--seeds=1"]
+
+
+def test_a_long_command_prints_progress_into_a_log(capsys, monkeypatch):
+    assert run("ablate", "--seeds", 1, "--out", "quick") == 0
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    assert run("ablate", "--seeds", 1, "--out", "slow") == 0
+    assert "] ablating: 100%\n" in capsys.readouterr().err

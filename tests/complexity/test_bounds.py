@@ -154,7 +154,13 @@ def test_the_verifier_shares_no_code_with_the_search():
     imports = [
         node for node in ast.walk(ast.parse(inspect.getsource(verify))) if isinstance(node, ast.Import | ast.ImportFrom)
     ]
-    assert {node.module for node in imports} == {"collections.abc", "itertools", "typing", "lnf_lens.errors", "lnf_lens.limits"}
+    assert {node.module for node in imports} == {
+        "collections.abc",
+        "itertools",
+        "typing",
+        "lnf_lens.errors",
+        "lnf_lens.limits",
+    }
 
 
 @pytest.mark.parametrize(

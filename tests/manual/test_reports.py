@@ -1,6 +1,7 @@
 """Reports in headless Chromium with no network. LNF_LENS_SCREENSHOTS names a folder to keep pictures of them in."""
 
 import os
+import re
 from itertools import combinations
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lnf_lens.report.page import Section
 from lnf_lens.studies.study import Study
 from support import tiny
 
+XOR = ll.BooleanFunction.parse("0110")
 AWKWARD = ["<|endoftext|>", "</script>", "<b>", "$x$", "=1+1", "&amp;"]
 LABEL_BOXES = """() => [...document.querySelectorAll('.js-plotly-plot')].map(plot =>
     [...plot.querySelectorAll('svg text')]
@@ -27,8 +29,8 @@ def open_report(chromium):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
-        def opened(path, name):
-            page, problems = browser.new_page(offline=True, viewport={"width": 1150, "height": 900}), []
+        def opened(path, name, width=1150):
+            page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 900}), []
             page.on("pageerror", lambda error: problems.append(error))
             page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
             page.goto(path.as_uri())
@@ -37,6 +39,7 @@ def open_report(chromium):
             if folder := os.environ.get("LNF_LENS_SCREENSHOTS"):
                 page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
             assert not problems
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert_readable(page.evaluate(LABEL_BOXES))
             return page
 
@@ -98,6 +101,10 @@ REPORTS = {
     "model": lambda lm, job: ll.ablate_model(lm, ll.tense_prompts(lm, examples=12, style="zero_shot"), job=job),
     "probe": lambda lm, job: ll.probe_study("x1 ^ x2 & x3", seeds=8, steps=300, job=job),
     "tense": lambda lm, job: ll.tense_study(lm, examples=8, style="zero_shot", job=job),
+    "route": lambda lm, job: ll.tense_study(lm, examples=16, style="zero_shot", parts=["route", "feature"], job=job),
+    "circuit": lambda lm, job: ll.circuit_study(
+        ll.train("0110", 3, 1).model(), ll.Prompts.from_function(XOR), paths=6, learning_steps=2, job=job
+    ),
     "atlas": lambda lm, job: ll.atlas(4, job=job),
 }
 
@@ -108,3 +115,40 @@ def test_each_report(name, lm, open_report, tmp_path):
     page, study = open_report(tmp_path / "report.html", name), ll.load(tmp_path / "study.safetensors")
     assert page.locator(".js-plotly-plot").count() == len(study.figures)
     assert page.locator(".finding").all_inner_texts() == study.to_frame()["finding"].tolist()
+    answers = page.locator(".answers li").all_inner_texts()
+    assert answers == study.answers and 1 <= sum(len(re.findall(r"\.( |$)", answer)) for answer in answers) <= 5
+    assert page.locator("nav a").count() == 1 + len(study.sections)
+    assert all(label in page.inner_text("#run") for label in ("Model:", "Data:", "ll."))
+    assert all(page.locator("figcaption").all_inner_texts())
+    assert "(s)" not in page.inner_text("body")
+    assert not [name for name in page.locator("th").all_text_contents() if "_" in name and name != "frac_norm"]
+    terms = page.locator(".terms dt").all_inner_texts()
+    assert terms and len(terms) == len(set(terms))
+    if name == "tense":
+        assert {"writer:", "Edge/Full:", "frac_norm:", "pre_verb_gen:", "[low, high]:"} <= set(terms)
+    if name == "model":
+        assert "answer" in page.inner_text(".prompt")
+        open_report(tmp_path / "report.html", "phone", width=390)
+
+
+def sweep_of(**labels):
+    """Random effects for every combination of the labels."""
+    labels = {"metric": ["logit_diff"], "mode": ["patch"], "component": ["head"]} | labels
+    variants = pd.MultiIndex.from_product(labels.values()).to_frame(index=False, name=list(labels))
+    drops = np.random.default_rng(0).normal(size=(12, len(variants)))
+    return Effects(variants, pd.DataFrame(index=range(12)), drops, 0 * drops, tokens=["<b>", " cat"] * 500)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"position": range(1000), "layer": range(4), "head": range(3)},
+        {"position": ["last"], "layer": [0], "seed": range(4), "head": range(256)},
+    ],
+    ids=["tokens", "boolean-heads"],
+)
+def test_a_large_sweep_is_one_heatmap(labels, open_report, tmp_path):
+    figure = sweep_of(**labels).plot()
+    assert len(list(figure.select_traces({"type": "heatmap"}))) == 1 and figure.layout.height < 700
+    Study("Heads", [Section("Which?", evidence=[figure])]).save_report(tmp_path / "report.html")
+    open_report(tmp_path / "report.html", f"large-{len(labels)}")

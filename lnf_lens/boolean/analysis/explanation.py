@@ -1,5 +1,6 @@
 """Whether the heads' formulas compute the function in the heads' place, and the whole model in a sentence."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -83,14 +84,19 @@ def explain(model: "HookedTransformer | LNF", function: FunctionLike) -> Explana
     lnf, function = analysis.lnf, analysis.function
     has_two_logits = not isinstance(model, LNF) and model.cfg.d_vocab_out == 2
     runnable = model if has_two_logits else lnf.to_model()
-    for detail in _DETAILS:
-        descriptions = describe_heads(lnf, detail)
-        outputs = descriptions.contributions()
-        # The closed form spares a run of the model for each detail that fails.
-        scores = (lnf.c + outputs.sum(1)).numpy()
-        if ((scores > 0) == function.table).all() and computes_with(runnable, outputs, function):
+    for descriptions in enough_details(lnf, function):
+        if computes_with(runnable, descriptions.contributions(), function):
             return Explanation(descriptions, analysis.needed, veto_sentence(lnf, function))
     raise LensError(f"this model's margin on {function.name} is within its rounding, so no formula can stand for it")
+
+
+def enough_details(lnf: LNF, function: BooleanFunction) -> Iterator[Descriptions]:
+    """Ever finer formulas that compute the function in closed form. That spares a run of the model for the others."""
+    for detail in _DETAILS:
+        descriptions = describe_heads(lnf, detail)
+        scores = (lnf.c + descriptions.contributions().sum(1)).numpy()
+        if ((scores > 0) == function.table).all():
+            yield descriptions
 
 
 def computes_with(model: "HookedTransformer", outputs: Float[Tensor, "input head"], function: BooleanFunction) -> bool:

@@ -155,25 +155,17 @@ class Redundancy(Shown):
         return by_threshold
 
     def _with_new_values(self, heads: tuple[int, ...]) -> LNF | None:
-        """These heads with the same attention, and values that compute the function, if there are any.
+        return with_new_values(self.lnf.keep(heads), self.function)
 
-        With attention fixed, the score is linear in each position's value and in what a 1 adds to it.
+    def enough_sets(self, size: int) -> list[tuple[int, ...]]:
+        """All the sets of so many heads that compute the function under some threshold.
+
+        >>> twins = LNF.from_coefficients([[2, 2], [2, 2]], [-1, -1], [[0, 0], [0, 0]], [1, 1])
+        >>> redundancy(twins, "x1 | x2").enough_sets(1)
+        [(0,), (1,)]
         """
-        bits = self.lnf.bits
-        # Which of those unknowns add up to each token's value: its position's, and for a 1 the last.
-        basis = np.zeros((2 * bits + 1, bits + 2))
-        basis[np.arange(2 * bits + 1), token_positions(bits)] = 1
-        basis[bits : 2 * bits, -1] = 1
-
-        present = presence(torch.from_numpy(self.function.inputs))
-        patterns = attention(self.lnf.log_s[list(heads)], present).numpy()
-        features = rearrange(patterns @ basis, "head input unknown -> input (head unknown)")
-        unknowns = separate(features, self.function.signs)
-        if unknowns is None:
-            return None
-        v = torch.from_numpy(unknowns.reshape(len(heads), -1) @ basis.T)
-        refitted = replace(self.lnf.keep(heads), v=v, c=0 * self.lnf.c)
-        return refitted if refitted.margin(self.function) > 0.5 else None
+        enough = self._subsets[self._outcomes["threshold"] == 1]
+        return [tuple(np.flatnonzero(kept).tolist()) for kept in enough if kept.sum() == size]
 
     def pruned(self, refit: str = "threshold") -> LNF:
         """The normal form of the smallest set with the widest margin. `prune` makes a model of it.
@@ -211,6 +203,26 @@ class Redundancy(Shown):
         if self.lnf.heads <= limits.SUBSET_HEADS:
             columns |= {f"{mode}_shapley": self.shapley(mode) for mode in ABLATIONS}
         return pd.DataFrame(columns).rename_axis("head").reset_index()
+
+
+def with_new_values(lnf: LNF, function: BooleanFunction) -> LNF | None:
+    """The same attention, with values that compute the function, if there are any.
+
+    With attention fixed, the score is linear in each position's value and in what a 1 adds to it.
+    """
+    bits = lnf.bits
+    # Which of those unknowns add up to each token's value: its position's, and for a 1 the last.
+    basis = np.zeros((2 * bits + 1, bits + 2))
+    basis[np.arange(2 * bits + 1), token_positions(bits)] = 1
+    basis[bits : 2 * bits, -1] = 1
+
+    patterns = attention(lnf.log_s, presence(torch.from_numpy(function.inputs))).numpy()
+    features = rearrange(patterns @ basis, "head input unknown -> input (head unknown)")
+    unknowns = separate(features, function.signs)
+    if unknowns is None:
+        return None
+    refitted = LNF(lnf.log_s, torch.from_numpy(unknowns.reshape(lnf.heads, -1) @ basis.T), 0 * lnf.c)
+    return refitted if refitted.margin(function) > 0.5 else None
 
 
 def redundancy(model: "HookedTransformer | LNF", function: FunctionLike) -> Redundancy:

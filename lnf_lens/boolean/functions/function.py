@@ -159,7 +159,7 @@ class BooleanFunction:
             raise LensError("name each input to negate once")
         if not inputs:
             return self
-        table = np.flip(self.table.reshape([2] * self.bits), [names.index(name) for name in inputs])
+        table = np.flip(self.table.reshape([2] * self.bits), tuple(map(names.index, inputs)))
         return BooleanFunction(table.ravel(), f"{self.name} with {', '.join(f'~{name}' for name in inputs)}")
 
     @property

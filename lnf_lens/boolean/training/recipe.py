@@ -19,8 +19,8 @@ class Recipe:
     ±`logit_bound`. They also fail when two heads end alike. Against that, `ladder` starts the heads with nearly even
     attention, except that each favours a 1 over a 0 by so many nats more than the last, within ±6. 0 turns that off.
 
-    With a `head_penalty`, such as 0.1, a solved run goes on for all its steps, and gives up heads one at a time. It ends
-    as it was when last solved. A head that was given up writes exactly nothing.
+    With a `head_penalty`, such as 0.1, a solved run goes on for all its steps, and gives up heads one at a time. It
+    ends as it was when last solved. A head that was given up writes exactly nothing.
 
     >>> import lnf_lens as ll
     >>> ll.train("x1 & x2", heads=1, seeds=1, recipe=Recipe(width=4)).weights.W_Q.shape

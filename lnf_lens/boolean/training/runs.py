@@ -27,7 +27,7 @@ from lnf_lens.errors import LensError, check_choice, check_range
 from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays, encode_arrays, load_arrays, write_atomically
 from lnf_lens.models.devices import pick_device
-from lnf_lens.report.display import Shown
+from lnf_lens.report.display import Shown, counted
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
@@ -127,7 +127,7 @@ class Runs(Shown):
         solved = np.flatnonzero(self.margins[first : first + len(self.seeds)] > 0)
         if not len(solved):
             raise LensError(
-                f"none of {len(self.seeds)} seeds solved {chosen.name} with {self.heads} head(s) in "
+                f"none of {len(self.seeds)} seeds solved {chosen.name} with {counted(self.heads, 'head')} in "
                 f"{self.recipe.steps:,} steps; try more heads, seeds or steps"
             )
         return first + int(solved[0])
@@ -171,7 +171,8 @@ class Runs(Shown):
         row, lnfs = self._row(seed, function), {}
         last = int(self.steps[row])
         for place, step in enumerate(kept_steps(last)):
-            lnfs[step] = LNF(*(torch.tensor(self.earlier_terms[name][row, place]) for name in Terms._fields))
+            log_s, v, c = (torch.tensor(self.earlier_terms[name][row, place]) for name in Terms._fields)
+            lnfs[step] = LNF(log_s, v, c)
         return History(lnfs | {last: self.lnf(seed, function)})
 
     def untrained(self) -> "Runs":

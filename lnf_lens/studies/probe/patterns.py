@@ -12,23 +12,25 @@ from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
 
 _METHOD = (
+    "Each head adds (A·x + b)/(C·x + d) to the score, and Ã is (A − (b/d)C)/d. "
     f"≫ means more than {MUCH_GREATER:g} times, on every x ≠ 0. “Along” means a cosine beyond ±0.9. A head is needed "
-    "if mean-ablating it flips an input. A, and so |A·x|/|b|, moves with the arbitrary constant; Ã does not. C < 0 "
+    "if mean-ablating it flips an input. A, and so |A·x|/|b|, moves when a constant is moved between heads, which "
+    "changes no score; Ã does not. C < 0 "
     "forces |C·x| < d, so the fair test starts from a head's quiet corner, where its denominator is least: y marks the "
     "bits that differ from that, and b° and d° are the numerator and the denominator there. "
     "Intervals count each seed once."
 )
+_CAPTION = "How often each pattern holds. One marks needed heads if their bar stands clear of both others."
 
 
 def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> Study:
-    """The probe's second experiment, on each recipe's runs with the fewest heads and with heads to spare."""
+    """On each recipe's runs with the fewest heads and with heads to spare."""
     frames = []
     for recipe in minimal:
         for runs in (minimal[recipe], spare[recipe]):
             for seed in runs.solved_seeds:
                 lnf = runs.lnf(seed)
-                flipped = Redundancy(lnf, runs.functions[0]).flipped("mean")
-                kinds = ["needed" if head.any() else "redundant" for head in flipped.T]
+                kinds = ["needed" if head else "redundant" for head in Redundancy(lnf, runs.functions[0]).needed]
                 frames.append(head_patterns(lnf).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds))
         starts = spare[recipe].untrained()
         for seed in starts.seeds:
@@ -38,7 +40,7 @@ def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> St
     rates = _rates(heads)
     overall = rates.query("c_sign == 'any'")
     plots = [
-        figures.bars(part, "pattern", "share", f"share of heads ({recipe} recipe)", "kind")
+        figures.captioned(figures.bars(part, "pattern", "share", f"share of heads ({recipe} recipe)", "kind"), _CAPTION)
         for recipe, part in overall.groupby("recipe")
     ]
     by_sign = rates.query("c_sign != 'any' and pattern != 'C > 0'")

@@ -21,11 +21,24 @@ from lnf_lens.report import figures
 from lnf_lens.report.display import with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.statistics import Sample, estimate
+from lnf_lens.studies.probe.picks import picked_heads, picks_finding
 from lnf_lens.studies.study import Study
 
 PREDICTORS = ("usefulness", "usefulness_zero", "centre_slope", "a_norm", "ov_norm", "attention_focus", "random")
 _PROBES = {"mean": "usefulness", "zero": "usefulness_zero"}
 _LONGER = 10
+_IN_WORDS = {
+    "usefulness_zero": "usefulness for zeroing",
+    "centre_slope": "slope at the centre",
+    "a_norm": "length of A/d",
+    "ov_norm": "size of the value weights",
+    "attention_focus": "focus of attention",
+}
+_METHOD = (
+    "Usefulness comes from a head's coefficients alone. It is the size of the head's mean-ablation effect, so it ranks "
+    "the needed heads well almost by construction. The fair test is whether the top heads are enough on their own, "
+    "under any threshold. The other predictors are simpler ones to compare with."
+)
 
 
 def predictions_and_ablations(runs: Runs) -> pd.DataFrame:
@@ -91,7 +104,7 @@ def _exact(runs: Runs) -> _Exact:
     per_run, per_head, flips = [], [], []
     for seed in runs.solved_seeds:
         analysis = Redundancy(runs.lnf(seed), runs.functions[0])
-        is_needed = analysis.flipped("mean").any(0)
+        is_needed = analysis.needed
         row: dict[str, object] = {"seed": seed, "spare_alone": int((~is_needed).sum())}
         for refit in REFITS:
             sets = analysis.smallest_sets(refit)
@@ -105,9 +118,9 @@ def _exact(runs: Runs) -> _Exact:
     return _Exact(smallest_sets, pd.concat(per_head), pd.concat(flips))
 
 
-def spare_heads(by_recipe: dict[str, Runs], job: Job) -> Study:
-    """The probe's third experiment. At least one recipe must have solved a seed."""
-    prediction_findings, exact_findings, plots = [], [], []
+def spare_heads(by_recipe: dict[str, Runs], fewest: int, job: Job) -> Study:
+    """`fewest` is H*. At least one recipe must have solved a seed."""
+    pick_findings, prediction_findings, exact_findings, plots = [], [], [], []
     parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
     for recipe, runs in by_recipe.items():
         if not runs.solved_seeds:
@@ -117,10 +130,15 @@ def spare_heads(by_recipe: dict[str, Runs], job: Job) -> Study:
         scores = score_predictors(heads)
         prediction_findings += [_prediction_finding(recipe, runs.heads, mode, scores) for mode in _PROBES]
         plots += _prediction_plots(recipe, heads, scores)
+        picks = picked_heads(runs, heads, fewest)
+        pick_findings.append(picks_finding(recipe, runs.heads, fewest, picks))
+        parts["picks"].append(picks.assign(recipe=recipe))
         parts["predictions"].append(heads.assign(recipe=recipe))
         parts["predictor_scores"].append(scores.assign(recipe=recipe))
 
-        stages = {"finished": runs, f"{_LONGER}× the steps": runs.prolonged(_LONGER, job)}
+        stages = {"finished": runs}
+        if not runs.recipe.head_penalty:
+            stages[f"{_LONGER}× the steps"] = runs.prolonged(_LONGER, job)
         for stage, staged_runs in stages.items():
             if not staged_runs.solved_seeds:
                 continue
@@ -130,22 +148,26 @@ def spare_heads(by_recipe: dict[str, Runs], job: Job) -> Study:
                 parts[name].append(table.assign(stage=stage, recipe=recipe))
 
     tables = {name: pd.concat(frames) for name, frames in parts.items()}
-    by_stage = tables["smallest_sets"].drop(columns="seed").groupby(["recipe", "stage"], sort=False)
-    means = by_stage.mean(numeric_only=True).reset_index()
-    prediction_evidence = [*plots, tables["predictor_scores"]]
+    prediction_findings = pick_findings + prediction_findings
+    prediction_evidence = [_METHOD, *plots, tables["predictor_scores"].replace({"predictor": _IN_WORDS})]
     sections = [
         Section("Do the coefficients predict which heads are needed?", prediction_findings, prediction_evidence),
-        Section("How many heads can go?", exact_findings, ["Means over runs:", means]),
+        Section("How many heads can go?", exact_findings),
     ]
-    return Study("", sections, tables)
+    return Study("", sections, tables, pick_findings[:1])
 
 
 def _prediction_plots(recipe: str, heads: pd.DataFrame, scores: pd.DataFrame) -> list[figures.Figure]:
     shown = heads.assign(log_usefulness=np.log10(heads["usefulness"].clip(1e-6)))
     labels = (f"predicted usefulness, log₁₀ ({recipe} recipe)", "share of inputs flipped by mean ablation")
-    plots = [figures.scatter(shown, "log_usefulness", "mean_flipped", *labels)]
+    scatter = figures.scatter(shown, "log_usefulness", "mean_flipped", *labels)
+    plots = [figures.captioned(scatter, "A point a head. Spare heads lie on the floor, and should be to the left.")]
     if scores["auroc"].notna().any():
-        plots.append(figures.bars(scores, "predictor", "auroc", f"AUROC ({recipe} recipe)", "ablation"))
+        named = scores.replace({"predictor": _IN_WORDS})
+        bars = figures.bars(named, "predictor", "auroc", f"AUROC ({recipe} recipe)", "ablation")
+        plots.append(
+            figures.captioned(bars, "How well each predictor tells the heads whose ablation breaks the table.")
+        )
     return plots
 
 
@@ -158,9 +180,11 @@ def _prediction_finding(recipe: str, heads: int, mode: str, scores: pd.DataFrame
     )
     if np.isnan(probe.auroc):
         return f"{opening}, so there is nothing to predict; try more extra heads."
+    rival = _IN_WORDS.get(str(others.idxmax()), others.idxmax())
     return (
-        f"{opening}. The probe's AUROC is {with_interval(probe.auroc, probe.low, probe.high)} and its rank correlation "
-        f"{probe.spearman:.2f}; the best simpler predictor, {others.idxmax()}, has AUROC {others.max():.2f}."
+        f"{opening}. The AUROC of usefulness is {with_interval(probe.auroc, probe.low, probe.high)} and its rank "
+        "correlation "
+        f"{probe.spearman:.2f}; the best simpler predictor, {rival}, has {others.max():.2f}."
     )
 
 

@@ -42,6 +42,9 @@ def behaviour(setting: Setting) -> Study:
         f"{len(fixed)} examples, by a mean logit difference of {difference}.",
         _generated_finding(generated, judged),
     ]
+    answer = findings[0]
+    if share[1] <= 0.5:
+        answer = f"{answer.removesuffix('.')}, which is not clearly above chance."
     if share[2] < 0.5:
         findings.insert(0, "The model prefers the other tense more often than not, so read what follows with care.")
     elif share[1] <= 0.5:
@@ -52,9 +55,15 @@ def behaviour(setting: Setting) -> Study:
             "probes, and the findings that name a task or another feature than tense, use fixed prefixes."
         )
     figure = figures.bars(rates, "tense", "kept", "share that keeps the tense", "prefix")
+    figures.captioned(
+        figure,
+        "How often the tense is kept, after our prefix and in the model's own words. Chance is a half.",
+    )
     evidence = [figure, _WHAT_A_PARAPHRASE_IS, generated[["sentence", "paraphrase", "outcome"]].head(8)]
     tables = {"behaviour": rates, "fixed_prefix": fixed, "generated": generated}
-    return Study("", [*data_sections(setting), Section("Does the model keep the tense?", findings, evidence)], tables)
+    return Study(
+        "", [*data_sections(setting), Section("Does the model keep the tense?", findings, evidence)], tables, [answer]
+    )
 
 
 def data_sections(setting: Setting) -> list[Section]:

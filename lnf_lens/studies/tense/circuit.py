@@ -8,6 +8,7 @@ import pandas as pd
 
 from lnf_lens.engine.parts import Head
 from lnf_lens.interventions.effects import Effects
+from lnf_lens.interventions.heatmap import heatmap_caption
 from lnf_lens.interventions.paths import sweep_paths
 from lnf_lens.interventions.sweep import sweep_layers
 from lnf_lens.report import figures
@@ -43,7 +44,9 @@ def _travel(setting: Setting) -> Study:
         f"The stream's largest clear drops{setting.among_layers}: {_peaks(summary, 'resid', 'layer')}.",
         f"The MLPs that carry most{setting.among_layers}: {_peaks(summary, 'mlp', 'MLP')}.",
     ]
-    return Study("", [Section("Where does the tense travel?", findings, [layers.plot(3)])], {"layers": summary})
+    caption = f"{heatmap_caption(3)} See where the red moves from the source verb to the last token."
+    section = Section("Where does the tense travel?", findings, [figures.captioned(layers.plot(3), caption)])
+    return Study("", [section], {"layers": summary}, findings[:1])
 
 
 def _handover(layers: Effects) -> str:
@@ -87,14 +90,18 @@ def _feeding(setting: Setting) -> Study:
         summary = effects.summary().assign(into=into, sender_position=position, examples=len(effects.examples))
         largest = summary.sort_values("drop", key=np.abs, ascending=False).head(_FINALISTS)
         bars = figures.bars(largest, "sender", "drop", "drop in logit_diff")
-        evidence.append(bars.update_layout(title=_path_name(into, position)))
+        caption = (
+            f"The parts that hand the writer most of the tense through its {_INPUTS[into]}, from "
+            f"{_POSITIONS[position]}."
+        )
+        evidence.append(figures.captioned(bars.update_layout(title=_path_name(into, position)), caption))
         tables.append(summary)
     if len(setting.prompts) >= _LEAST_FOR_SCREENING:
         evidence.append(
             f"Every earlier head and MLP was tried on {_SCREENING_EXAMPLES} examples. These are the {_FINALISTS} "
             "largest there, measured on all the other examples."
         )
-    return Study("", [Section(title, findings, evidence)], {"paths": pd.concat(tables)})
+    return Study("", [Section(title, findings, evidence)], {"paths": pd.concat(tables)}, findings[:1])
 
 
 def _paths_into(setting: Setting, writer: Head, into: str, position: str) -> Effects:

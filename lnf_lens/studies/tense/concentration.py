@@ -48,6 +48,10 @@ def concentration(setting: Setting, layer: int) -> Study:
         )
         for feature, part in table.groupby("feature", sort=False)
     ]
+    for plot in plots:
+        figures.captioned(
+            plot, "A probe's accuracy from only the best k units. A line that rises early means a concentrated feature."
+        )
     return Study("", [Section(title, findings + left_out, list(plots))], {"concentration": table})
 
 

@@ -22,7 +22,8 @@ def decision(setting: Setting) -> Study:
     prompts = setting.balanced_prompts
     with setting.sharing():
         lens = logit_lens(setting.model, prompts, "logit_diff")
-        tables, evidence = {"lens": lens.summary()}, [lens.plot()]
+        tables = {"lens": lens.summary()}
+        evidence = [figures.captioned(lens.plot(), "The tense is decided in the layers where the line climbs.")]
         findings = [_lens_finding(tables["lens"])]
         single = _with_one_token_verbs(prompts)
         if labels(prompts)["verb"][single].nunique() < LEAST_VERBS:
@@ -34,7 +35,8 @@ def decision(setting: Setting) -> Study:
     summary["part"] = [_part_name(row) for _, row in summary.iterrows()]
     findings.append(_direct_finding(summary, int(single.sum())))
     largest = summary.sort_values("drop", key=np.abs, ascending=False).head(12)
-    evidence.append(figures.bars(largest, "part", "drop", "direct effect on logit_diff"))
+    bars = figures.bars(largest, "part", "drop", "direct effect on logit_diff")
+    evidence.append(figures.captioned(bars, "The parts that write most straight onto the logits, for or against."))
     return Study("", [Section(_TITLE, findings, list(evidence))], tables | {"direct_effects": summary})
 
 

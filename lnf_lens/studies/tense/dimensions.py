@@ -3,7 +3,7 @@
 import pandas as pd
 
 from lnf_lens.report import figures
-from lnf_lens.report.display import with_interval
+from lnf_lens.report.display import counted, with_interval
 from lnf_lens.report.page import Section
 
 POSITIONS = {
@@ -49,7 +49,20 @@ def dimension_section(feature: str, table: pd.DataFrame, gap: tuple[float, float
         )
         for name, part in curves.groupby("position", sort=False)
     ]
+    for plot in plots:
+        figures.captioned(plot, "One direction is enough where its line meets the whole stream's, above the controls'.")
     return Section(title_of(feature), findings, [_METHOD, *plots])
+
+
+def dimension_answer(feature: str, ranks: list[int], table: pd.DataFrame) -> str:
+    """`ranks` are those that were enough, one for each place that has one."""
+    places = len(table[table["patched"] == LEARNED].drop_duplicates(["position", "layer"]))
+    if not places:
+        return f"No one position and layer that was tried carries a quarter of the {feature}."
+    return (
+        f"As far as these examples tell, one direction of the residual stream is enough to carry the {feature} at "
+        f"{ranks.count(1)} of the {counted(places, 'place')} that carry much of it."
+    )
 
 
 def _share(row: pd.Series) -> str:

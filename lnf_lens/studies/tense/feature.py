@@ -31,6 +31,7 @@ from lnf_lens.studies.tense.dimensions import (
     PROBE,
     RANDOM,
     WHOLE,
+    dimension_answer,
     dimension_section,
     is_enough,
     title_of,
@@ -75,7 +76,8 @@ def measure_feature(setting: Setting, feature: str) -> Feature:
     if feature == "tense":
         frame = prompts.to_frame()
         section.findings.extend(shared_word_findings("the source verb", frame["source"], frame["verb"]))
-    return Feature(Study("", [section], tables), search.subspaces)
+    answer = dimension_answer(feature, [subspace.rank for subspace in search.subspaces.values()], table)
+    return Feature(Study("", [section], tables, [answer]), search.subspaces)
 
 
 def _prompts_of(setting: Setting, feature: str) -> Prompts:

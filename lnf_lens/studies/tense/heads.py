@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens.interventions.edges import EdgeTable, attention_row
+from lnf_lens.interventions.heatmap import heatmap_caption
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.language.probes import folds_by_group
 from lnf_lens.report import figures
@@ -16,6 +17,8 @@ from lnf_lens.studies.tense.writer import Leader
 
 _MODES = ["patch", "zero", "mean"]
 _ROW_EXAMPLES = 20
+_SCATTER_CAPTION = "A point a head. Those far right look at the source verb, and those high up carry the tense."
+_ROW_CAPTION = "What this head takes from each of a prompt's last tokens. The source verb is gold."
 
 
 def heads(setting: Setting) -> Study:
@@ -42,7 +45,7 @@ def heads(setting: Setting) -> Study:
         "Which heads carry the tense?",
         [leader.sentence(setting.among_layers), *_writer_findings(table, leader, ranked.index[:3])],
         [
-            effects.plot(),
+            figures.captioned(effects.plot(), f"{heatmap_caption(5)} Only patching isolates the tense."),
             "Drops of the featured heads, by the source's tense:",
             shown.reset_index(),
         ],
@@ -66,21 +69,21 @@ def heads(setting: Setting) -> Study:
         "frac_norm",
         "edge_patch_drop",
     ]
+    spread = figures.histograms(histogram, "attention", "attention to the source verb", "examples", "name")
     readers = Section(
         "Do they read it from the source verb?",
         [verdict, *(_edge_finding(edges.iloc[table.heads.index(head)]) for head in described)],
         [
-            table.plot("patch_drop"),
+            figures.captioned(table.plot("patch_drop"), _SCATTER_CAPTION),
             pd.concat([ranked.head(6), edges.nlargest(3, "attention")]).drop_duplicates("name")[columns],
-            figures.histograms(histogram, "attention", "attention to the source verb", "examples", "name"),
-            "Whole attention rows, with the source verb in gold:",
-            *(row.plot(last=20) for row in rows),
+            figures.captioned(spread, "Each example's attention to the source verb, for the featured heads."),
+            *(figures.captioned(row.plot(last=20), _ROW_CAPTION) for row in rows),
         ],
     )
     tables = {"heads": effects.summary(), "heads_by_tense": by_tense, "edges": edges, "edges_by_example": per_example}
     tables["dissociation"] = test
     tables["attention_rows"] = pd.concat([row.to_frame().assign(head=head_name(row.head)) for row in rows])
-    return Study("", [carriers, readers], tables)
+    return Study("", [carriers, readers], tables, [leader.answer(setting.among_layers)])
 
 
 def _writer_findings(table: EdgeTable, leader: Leader, top: pd.Index) -> list[str]:

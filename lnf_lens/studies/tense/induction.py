@@ -8,7 +8,7 @@ from lnf_lens.language.induction import PatternScores, induction_scores, pattern
 from lnf_lens.language.tasks import Task, labels
 from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report import figures
-from lnf_lens.report.display import head_name, with_interval
+from lnf_lens.report.display import counted, head_name, with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.study import Study
@@ -18,6 +18,10 @@ _RANDOM_SETS = 39
 # The share of its attention that an induction head gives to the token after the earlier copy, at the least.
 _LEAST_SCORE = 0.2
 _CONDITIONS = {True: "is", False: "is not"}
+_BARS_CAPTION = (
+    "Induction heads carry the tense if their bar stands above the random one. An earlier match means that the token "
+    "before the source verb is the same as the prompt's last."
+)
 
 
 def induction(setting: Setting) -> Study:
@@ -56,9 +60,25 @@ def induction(setting: Setting) -> Study:
     ablation = pd.concat(ablations)
     random = ablation.assign(drop=ablation["random_drop"], low=ablation["random_low"], high=ablation["random_high"])
     both = pd.concat([ablation.assign(heads="induction"), random.assign(heads="random (middle 95% of sets)")])
-    evidence = [scores.plot(), figures.bars(both, "earlier_match", "drop", "mean-ablation drop in logit_diff", "heads")]
+    bars = figures.bars(both, "earlier_match", "drop", "mean-ablation drop in logit_diff", "heads")
+    evidence = [
+        figures.captioned(
+            scores.plot(), "Each head's attention on repeated random tokens. Dark cells show that pattern."
+        ),
+        figures.captioned(bars, _BARS_CAPTION),
+    ]
     tables = {"induction": scores.to_frame(), "induction_on_tense": pd.concat(patterns), "induction_ablation": ablation}
-    return Study("", [Section("Do induction heads carry the tense?", findings, list(evidence))], tables)
+    return Study(
+        "", [Section("Do induction heads carry the tense?", findings, list(evidence))], tables, [_answer(ablation)]
+    )
+
+
+def _answer(ablations: pd.DataFrame) -> str:
+    clear = ((ablations["p_random"] <= 0.05) & (ablations["low"] > 0)).sum()
+    return (
+        f"The heads with the highest induction scores matter clearly more than random ones in {clear} of the "
+        f"{counted(len(ablations), 'kind')} of prompt tested."
+    )
 
 
 def _pattern_finding(scores: PatternScores) -> str:

@@ -19,6 +19,12 @@ from lnf_lens.studies.tense.setting import LEAST_VERBS, Setting, shared_word_fin
 
 _SITES = {"source verb": "src_verb_tok[-1]", "pre_verb_gen": "pre_verb_gen", "generated verb": "gen_verb[-1]"}
 _PIECES = {"first": "src_verb_tok[0]", "last": "src_verb_tok[-1]", "mean": "src_verb_tok"}
+_SIMILARITY_CAPTIONS = (
+    "Two probes have one direction where the cosine nears its ceiling, which is that of two probes at one position. "
+    "The floor is what chance gives.",
+    "A probe from one verb, tested at the other. Chance is a half.",
+    "The two verbs share more than their tense where the same example is above another verb.",
+)
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,14 @@ def _by_layer(data: _Data, middle: int) -> Study:
         for site, part in table.groupby("position", sort=False)
     ]
     note = "Layer 0 is the embedding, and layer k the stream after k blocks. The middle layer was chosen beforehand."
-    return Study("", [Section("Where can the tense be read off?", findings, [note, *plots])], {"probes": table})
+    for plot in plots:
+        figures.captioned(
+            plot, "The tense can be read wherever the held-out line is above that of the shuffled labels."
+        )
+    at_end = _share(table, position="pre_verb_gen", layer=middle, test="held-out verbs")
+    answer = f"At the last token in layer {middle}, a probe reads the tense of {at_end} of held-out verbs."
+    section = Section("Where can the tense be read off?", findings, [note, *plots])
+    return Study("", [section], {"probes": table}, [answer])
 
 
 def _site_finding(table: pd.DataFrame, site: str, middle: int) -> str:
@@ -168,6 +181,8 @@ def _similarity(data: _Data, middle: int) -> Study:
         figures.lines(transfer, "layer", "accuracy", "accuracy at the other position", "test"),
         figures.lines(distance, "layer", "cosine", "cosine of the representations", "of"),
     ]
+    for plot, caption in zip(plots, _SIMILARITY_CAPTIONS, strict=True):
+        figures.captioned(plot, caption)
     tables = {"probe_cosines": weight, "probe_transfer": transfer, "representation_cosines": distance}
     return Study("", [Section("Is it the same direction at both verbs?", findings, list(plots))], tables)
 
@@ -194,8 +209,6 @@ def _pieces(data: _Data, middle: int) -> Study:
         f"held-out ones right. On {data.labels['verb'][split].nunique()} split verbs it gets {shares['last']} from the "
         f"last piece, {shares['first']} from the first and {shares['mean']} from their mean."
     )
-    return Study(
-        "",
-        [Section(title, [finding], [figures.lines(table, "layer", "accuracy", "accuracy", "piece")])],
-        {"probe_pieces": table},
-    )
+    plot = figures.lines(table, "layer", "accuracy", "accuracy", "piece")
+    figures.captioned(plot, "A split verb is several tokens. The piece with the highest line holds its tense.")
+    return Study("", [Section(title, [finding], [plot])], {"probe_pieces": table})

@@ -18,7 +18,9 @@ from lnf_lens.interventions.subspace import interchange_table
 from lnf_lens.language.tasks import Task, drawn_for_one_length, labels, of_one_length
 from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.report.display import with_interval
+from lnf_lens.report.figures import captioned
 from lnf_lens.report.page import Section
+from lnf_lens.studies.circuit import CURVE_CAPTION, GRAPH_CAPTION
 from lnf_lens.studies.study import Study
 from lnf_lens.studies.tense.roles import LAST, PLACES, VERB, roles, roles_sentence
 from lnf_lens.studies.tense.setting import Setting, TooFewVerbs
@@ -56,8 +58,9 @@ def route(setting: Setting, circuit_of: Callable[[], Circuit]) -> Study:
         "straight from the verb to pre_verb_gen, and not by way of the tokens between.",
         *circuit.findings(),
     ]
-    evidence = [_METHOD, circuit.plot(), tables["route_roles"].head(20), circuit.plot_curve()]
-    return Study.join("", [Study("", [Section(_TITLE, findings, evidence)], tables), _transfer(setting, circuit)])
+    graph, curve = captioned(circuit.plot(), GRAPH_CAPTION), captioned(circuit.plot_curve(), CURVE_CAPTION)
+    section = Section(_TITLE, findings, [_METHOD, graph, tables["route_roles"].head(20), curve])
+    return Study.join("", [Study("", [section], tables, findings[:2]), _transfer(setting, circuit)])
 
 
 def route_circuit(setting: Setting) -> Circuit:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,7 @@ class Setting:
         check_choice("prefix", prefix, PREFIXES)
         check_range("examples", examples, 2 * LEAST_VERBS, limits.TENSE_EXAMPLES)
         self.model, self.prefix, self.seed, self.job = model, prefix, seed, job or Job()
+        self.sentences_file = str(sentences) if isinstance(sentences, str | Path) else None
         self._is_running = False
         self.adapter, self.task, self.size = adapt(model), Task.of(task, style, seed, sentences), examples
         self.layers = sorted(check_layers(self.adapter, layers))

@@ -77,11 +77,15 @@ def steering(setting: Setting) -> Study:
     findings += [f"Generating freely under {best.name}, a paraphrase in the other tense comes as follows.", *counts]
     shown = grid.assign(dose=grid["operation"] + " ×" + grid["strength"].astype(str))
     figure = figures.heatmaps(shown, "dose", "layer", "flipped", "share flipped", ["scope"], shared=True)
+    figures.captioned(figure, "The share of continuations that change tense, by layer and move. Darker is more.")
     evidence = [_METHOD, figure, sentences.filter(regex="^sentence$|paraphrase$").head(10)]
     vectors = pd.DataFrame({layer: vector.numpy() for layer, vector in directions(setting).items()}).T
     tables = {"steering": table, "steering_choice": grid, "steered_sentences": sentences}
     tables["directions"] = vectors.add_prefix("d").reset_index(names="layer")
-    return Study("", [Section("Can the tense be steered from the source?", findings, evidence)], tables)
+    # After the unsteered share, there is a finding for each chosen move.
+    of_best = findings[1 + [move is best for move in chosen].index(True)]
+    answer = f"Steering along the tense direction: {of_best[0].lower()}{of_best[1:]}"
+    return Study("", [Section("Can the tense be steered from the source?", findings, evidence)], tables, [answer])
 
 
 def directions(setting: Setting) -> dict[int, Float[Tensor, " d_model"]]:

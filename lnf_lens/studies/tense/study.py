@@ -1,6 +1,7 @@
 """The study's parts, one by one or all together, and the results to build on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,9 @@ from lnf_lens.errors import LensError, check_choice
 from lnf_lens.interventions.subspace import Subspace
 from lnf_lens.language.features import VALUES
 from lnf_lens.models.adapter import Model
-from lnf_lens.studies.study import Study
+from lnf_lens.report.opening import WhatWasRun, python_call
+from lnf_lens.studies.facts import what_was_run
+from lnf_lens.studies.study import MOST_ANSWERS, Study
 from lnf_lens.studies.tense import behaviour, circuit, heads, induction, probes, steering
 from lnf_lens.studies.tense.behaviour import data_sections
 from lnf_lens.studies.tense.decision import decision
@@ -21,6 +24,13 @@ from lnf_lens.studies.tense.route import route, route_circuit
 from lnf_lens.studies.tense.setting import Setting
 from lnf_lens.studies.tense.steering import directions
 from lnf_lens.studies.tense.writer import Leader
+
+_BY_INTEREST = ("behaviour", "heads", "route", "feature", "steering", "circuit", "probes", "induction")
+_MARKED = ("src_verb_tok", "pre_verb_gen")
+_QUESTION = (
+    "the model reads a sentence, and must put its paraphrase's verb in the same tense. Each prompt has a twin, its "
+    "counterfactual, in the other tense"
+)
 
 
 class TenseStudy(Setting):
@@ -47,7 +57,7 @@ class TenseStudy(Setting):
         parts = [feature.study for feature in self._features.values()]
         names = dict.fromkeys(name for part in parts for name in part.tables)
         tables = {name: pd.concat([part.tables.get(name) for part in parts], ignore_index=True) for name in names}
-        return Study("", Study.join("", parts).sections, tables)
+        return Study("", Study.join("", parts).sections, tables, parts[0].answers)
 
     @cached_property
     def _features(self) -> dict[str, Feature]:
@@ -82,9 +92,28 @@ class TenseStudy(Setting):
             title = f"Tense transfer in {self.model.cfg.model_name}: {self.task.name}, {self.task.style}"
             data = [] if "behaviour" in chosen else data_sections(self)
             opening = Study("", data, {"prompts": self.prompts.to_frame()})
-            study = Study.join(title, [opening, *(getattr(self, part)() for part in chosen)])
+            results = {part: getattr(self, part)() for part in chosen}
+            study = replace(Study.join(title, [opening, *results.values()]), answers=_answers(results))
+            study = study.opened_with(self._what_was_run(chosen), self.job)
             study.publish(self.job)
         return study
+
+    def _what_was_run(self, parts: list[str]) -> WhatWasRun:
+        given = ["model", repr(self.task.name), str(self.size), *(["sentences=sentences"] * self.has_own_sentences)]
+        options = {"style": self.task.style, "prefix": self.prefix, "layers": self.layers, "seed": self.seed}
+        command = python_call("tense_study", *given, **options, parts=parts)
+        prompts = replace(self.prompts, spans={name: self.prompts.spans[name] for name in _MARKED})
+        if self.sentences_file:
+            prompts = replace(prompts, origin=f"{self.sentences_file}, in the {self.task.style} style")
+        return what_was_run(self.model, prompts, self.layers, command, Question=_QUESTION)
+
+
+def _answers(results: dict[str, Study]) -> list[str]:
+    """A part with no answer of its own was left out, and its first finding says why."""
+    answers = []
+    for part in sorted(results, key=_BY_INTEREST.index):
+        answers += results[part].answers or results[part].sections[0].findings[:1]
+    return answers[:MOST_ANSWERS]
 
 
 def tense_study(model: Model, *args: Any, parts: str | Sequence[str] = PARTS, **options: Any) -> Study:

@@ -33,6 +33,22 @@ class Leader:
         share, low, _ = self.share
         return self.gap[1] > 0 and share >= LEAST_SHARE and low > 0
 
+    def answer(self, among_layers: str) -> str:
+        """`sentence`, in short."""
+        if not self.gap[1] > 0:
+            return (
+                "Changing the source's tense does not clearly move the model towards that tense, so no head writes it."
+            )
+        share, name = with_interval(*self.share, ".0%"), head_name(self.head)
+        if self.is_writer:
+            return (
+                f"The head that carries most of the tense{among_layers}, its writer, is {name}, with {share} of the "
+                "whole effect."
+            )
+        return (
+            f"No head{among_layers} clearly carries a tenth of the whole effect: the leading one, {name}, has {share}."
+        )
+
     def sentence(self, among_layers: str) -> str:
         gap, share = with_interval(*self.gap), with_interval(*self.share, ".0%")
         if not self.gap[1] > 0:
