@@ -1,4 +1,4 @@
-"""The trainer, the normal form and the probe."""
+"""The trainer and the normal form."""
 
 import math
 from functools import partial
@@ -13,20 +13,7 @@ from lnf_lens.boolean.functions.function import BooleanFunction
 from lnf_lens.boolean.training.runs import train
 from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.studies.atlas import atlas
-from lnf_lens.studies.probe.spare import predictions_and_ablations, score_predictors
 
-# The predictor was chosen on other functions, of 2 to 4 bits. Each of these has three heads more than its H*.
-_HELD_OUT = {
-    "majority:5": 4,
-    "threshold:7:3": 4,
-    "exact:5:2": 5,
-    "(x1 ^ x2) & x3 | x4 & ~x5": 5,
-    "random:5:1": 6,
-    "equality:6": 5,
-    "multiplexer:6": 6,
-    "intersection:6": 5,
-    "x1 & x2 | x3 & x4 | x5 & ~x6 & x7": 5,
-}
 _STEPS = 200
 
 
@@ -52,8 +39,8 @@ def trainer() -> Rows:
         yield {"bits": bits, "width": width, "µs": 1e6 * ours, "loop µs": 1e6 * plain, "speed-up": plain / ours}
 
 
-def solving() -> Rows:
-    """Seeds 0 to 63 at H = H*: the share solved, and the seconds per solved run."""
+def solving(seeds: int) -> Rows:
+    """At H = H*: the share solved, and the seconds per solved run."""
     three_bit = atlas(3).arrays
     tables = tables_of(three_bit["code"], 3)
     cases: dict[str, list[Any]] = {f"parity:{bits}": [(f"parity:{bits}", bits)] for bits in range(2, 6)}
@@ -62,10 +49,11 @@ def solving() -> Rows:
         row: dict[str, Any] = {"function": name}
         for recipe in ("default", "published"):
             margins: list[np.ndarray] = []
-            taken = seconds(lambda: margins.extend(train(f, h, 64, recipe=recipe).margins for f, h in groups))  # noqa: B023
+            taken = seconds(lambda: margins.extend(train(f, h, seeds, recipe=recipe).margins for f, h in groups))  # noqa: B023
             solved = np.concatenate(margins) > 0
             row |= {
                 f"{recipe} solved": solved.mean(),
+                f"{recipe}, worst function": solved.reshape(-1, seeds).mean(1).min(),
                 f"{recipe} s/run": taken / solved.sum() if solved.any() else math.nan,
             }
         yield row
@@ -99,18 +87,3 @@ def normal_form() -> Rows:
         "speed-up": plain / ours,
         "peak MiB at 20 bits": int(python("-c", code)) / 2**20,
     }
-
-
-def predictor() -> Rows:
-    """On held-out functions, 64 seeds each: each predictor's AUROC for mean ablation, and the probe's other scores."""
-    for recipe in ("default", "published"):
-        rows = []
-        for name, heads in _HELD_OUT.items():
-            runs = train(name, heads, 64, recipe=recipe)
-            scores = score_predictors(predictions_and_ablations(runs)).set_index(["ablation", "predictor"])
-            row = {"solved": len(runs.solved_seeds), "needed": scores["needed"].iloc[0]}
-            row |= scores["auroc"]["mean"].drop("usefulness_zero").to_dict()
-            row |= {"rank correlation": scores["spearman"]["mean", "usefulness"]}
-            rows.append(row | {"zero ablation": scores["auroc"]["zero", "usefulness_zero"]})
-            yield {"recipe": recipe, "function": name, **rows[-1]}
-        yield {"recipe": recipe, "function": "mean", **{key: np.nanmean([row[key] for row in rows]) for key in rows[0]}}

@@ -12,7 +12,8 @@ _HOMES = {
     **dict.fromkeys(("sweep", "peers", "memory", "tense"), "sweep"),
     **dict.fromkeys(("circuit_speed", "circuit_size"), "circuits"),
     **dict.fromkeys(("shares", "options", "subspace"), "shares"),
-    **dict.fromkeys(("trainer", "solving", "normal_form", "predictor"), "boolean"),
+    **dict.fromkeys(("trainer", "solving", "normal_form"), "boolean"),
+    **dict.fromkeys(("predictor", "head_penalty", "signature"), "probe"),
     **dict.fromkeys(("certify", "six_bits", "atlases", "shards"), "complexity"),
     **dict.fromkeys(("large", "storage"), "large"),
     "gpu": "gpu",
@@ -27,9 +28,10 @@ def benchmark(
     model: Annotated[str, Option(help="The language model.")] = "openai-community/gpt2",
     mode: Annotated[str, Option(help="The modes that `sweep` times, with commas.")] = ",".join(_SWEEP_MODES),
     examples: Annotated[int, Option(min=2, help="Prompts for `sweep` and `storage`; functions for `six_bits`.")] = 100,
+    seeds: Annotated[int, Option(min=2, help="Seeds for the benchmarks that train Boolean models.")] = 64,
 ) -> None:
     """Measure speed against a baseline in the same run. Leave the machine otherwise idle."""
-    options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES), "examples": examples}
+    options = {"name": model, "modes": choices("mode", mode, _SWEEP_MODES), "examples": examples, "seeds": seeds}
     for name in choices("benchmark", names, tuple(_HOMES)) or []:
         measure = getattr(import_module(f"lnf_lens.benchmarks.{_HOMES[name]}"), name)
         print(f"\n{name}: {measure.__doc__}")

@@ -80,6 +80,6 @@ class Heatmap:
                 f"{index} {tokens[index]}" if tokens and -len(tokens) <= index < len(tokens) else str(index)
                 for index in indices
             ]
-            across = "token"
-            label = f"largest {self._unit}'s {label}" if self._unit else label
+            across = f"token, by its largest {self._unit}" if self._unit else "token"
+            cells[across] = cells.pop("token")
         return figures.heatmaps(cells, across, self._down, "drop", label, self.panels or ["mode"])

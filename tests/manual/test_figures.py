@@ -41,8 +41,8 @@ def test_points_that_would_share_a_label_get_one():
 
 
 def test_the_largest_drops_get_a_star_which_is_hollow_where_they_are_unsure():
-    noise = np.tile([1.0, -1.0], 6)
-    drops = np.stack([0.07 + 0.001 * noise, 0.72 + 3 * noise, 0.001 * noise, 0.01 + noise], axis=1)
+    noise = np.linspace(-1.5, 1.5, 12)
+    drops = np.stack([0.07 + 0.01 * noise, 0.72 + 3 * noise, 0.01 * noise, 0.001 + 0.01 * noise], axis=1)
     variants = pd.DataFrame({"metric": "logit_diff", "mode": "zero", "component": "head", "layer": 0, "head": range(4)})
     effects = Effects(variants, pd.DataFrame(index=range(12)), drops, 0 * drops)
     stars = effects.plot(top=2).data[1]

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from lnf_lens.boolean.normal_form.lnf import LNF
 from lnf_lens.report import figures
@@ -40,7 +40,7 @@ class History(Shown):
     lnfs: dict[int, LNF]
 
     @cached_property
-    def _by_step(self) -> dict[str, Float[np.ndarray, "step head"]]:
+    def _by_step(self) -> dict[str, Shaped[np.ndarray, "step head"]]:
         lnfs = list(self.lnfs.values())
         final, bits = shapes(lnfs[-1]), lnfs[0].bits
         return {
