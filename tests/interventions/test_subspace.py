@@ -46,7 +46,7 @@ def planted():
 
 def test_it_recovers_a_planted_subspace_and_its_rank(planted):
     model, basis, training, unseen = planted
-    fits = {rank: ll.fit_subspace(model, training, 1, "source", rank, steps=120) for rank in (1, 2, 3)}
+    fits = {rank: ll.fit_subspace(model, training, 1, "source", rank, steps=240) for rank in (1, 2, 3)}
     shares = {rank: fit.evaluate(unseen).share for rank, fit in fits.items()}
     assert shares[1] < 0.6 and shares[2] < 0.85 and shares[3] > 0.95
     assert torch.linalg.svdvals(basis.T @ fits[3].basis).min() > 0.98, "the cosine of the widest principal angle"
