@@ -15,6 +15,7 @@ from lnf_lens.prompts.prompts import Prompts
 from lnf_lens.studies.atlas import atlas
 
 _STEPS = 200
+_CUBE_BITS = 14
 
 
 def _plain_step_seconds(function: BooleanFunction, heads: int, width: int) -> float:
@@ -61,7 +62,7 @@ def solving(seeds: int) -> Rows:
 
 def normal_form() -> Rows:
     """The whole cube's scores with every single-head ablation, at 8 heads, against hooks."""
-    function = BooleanFunction.parse("parity:14")
+    function = BooleanFunction.parse(f"parity:{_CUBE_BITS}")
     runs, tokens = train(function, 8, 1, steps=0), Prompts.from_function(function).tokens
     model, lnf = runs.model(0), runs.lnf(0)
 
@@ -83,7 +84,7 @@ def normal_form() -> Rows:
         "lnf.score()[:, None] - lnf.score_drops(); print(peak_bytes())"
     )
     yield {
-        "ms at 14 bits": 1e3 * ours,
+        f"ms at {_CUBE_BITS} bits": 1e3 * ours,
         "speed-up": plain / ours,
         "peak MiB at 20 bits": int(python("-c", code)) / 2**20,
     }

@@ -22,6 +22,7 @@ from lnf_lens.models.adapter import Model
 from lnf_lens.models.load import load_model
 from lnf_lens.prompts.prompts import Prompts
 
+_PROMPTS, _SEARCHED_PROMPTS = 96, 200
 _BASELINE_PROMPTS = 4
 _HEADER_TOKENS = 95
 _MIB_SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
@@ -64,7 +65,7 @@ def _with_the_runs_kept(model: Model, prompts: Prompts, circuit: Circuit) -> flo
 def circuit_speed(name: str) -> Rows:
     """All paths at 5 steps, and one 200-path circuit, on 96 indirect objects. The baseline is timed on four."""
     model, usual = load_model(name), UsualCircuits(hooked_gpt2(name))
-    prompts, found = _indirect_objects(model, 96), []
+    prompts, found = _indirect_objects(model, _PROMPTS), []
     ours, plain = (
         seconds(lambda: found.append(attribute(model, prompts))),
         seconds(partial(_plain_pass, model, prompts)),
@@ -93,7 +94,7 @@ def circuit_speed(name: str) -> Rows:
             "plain passes": ours / plain,
         }
 
-    prompts = _indirect_objects(model, 96, header=True)
+    prompts = _indirect_objects(model, _PROMPTS, header=True)
     ours, baseline = seconds(partial(attribute, model, prompts)), _scaled_up(usual.estimates, prompts, 1)
     yield {"case": "estimates after a header", "seconds": ours, "baseline": baseline, "speed-up": baseline / ours}
 
@@ -102,22 +103,22 @@ def circuit_size(name: str) -> Rows:
     """128 paths found on 200 prompts, against the 384 largest estimates, on the 50 that were held out."""
     model = load_model(name)
     tasks = {
-        "indirect object": (_indirect_objects(model, 200), "logit_diff"),
-        "greater-than": (Prompts.from_frame(model, greater_than_table(200), verbatim=True), "prob_diff"),
-        "tense": (tense_prompts(model, examples=200, same_length=True), "logit_diff"),
+        "indirect object": (_indirect_objects(model, _SEARCHED_PROMPTS), "logit_diff"),
+        "greater-than": (Prompts.from_frame(model, greater_than_table(_SEARCHED_PROMPTS), verbatim=True), "prob_diff"),
+        "tense": (tense_prompts(model, examples=_SEARCHED_PROMPTS, same_length=True), "logit_diff"),
     }
     for task, (prompts, metric) in tasks.items():
         found: list[Circuit] = []
         taken = seconds(lambda: found.append(find_circuit(model, prompts, 128, metric=metric)))  # noqa: B023
         circuit, held_out = found[0], prompts.take(found[0].held_out)
         row = {"task": task, "seconds": taken}
-        row["KL explained by 128"] = circuit.curve.query("ranking == 'learned' and paths == 128")["kl_explained"].item()
+        row["KL explained by 128"] = circuit.evaluate(model, held_out, metric).kl_explained
         row["by the 384 largest"] = _largest(circuit, 384).evaluate(model, held_out, metric).kl_explained
         if task == "indirect object":
             row["share of the baseline's time"] = taken / _scaled_up(
                 UsualCircuits(hooked_gpt2(name)).estimates, prompts
             )
-            few = held_out.take(range(_MIB_PROMPTS))
+            few = held_out.take(range(min(len(held_out), _MIB_PROMPTS)))
             row["CMD"] = _cmd(model, few, circuit, circuit.resized)
             row["CMD of the estimates"] = _cmd(model, few, circuit, partial(_largest, circuit))
         yield row | {"parts": " ".join(sorted(set(circuit.to_frame()["sender"])))}

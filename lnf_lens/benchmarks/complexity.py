@@ -21,7 +21,7 @@ from lnf_lens.jobs.job import Job
 from lnf_lens.jobs.store import Arrays
 from lnf_lens.studies.atlas import atlas
 
-_FIVE_BIT_CLASSES = 9_340_584
+_SHARDED_CLASSES = 20_000
 
 
 def certify() -> Rows:
@@ -77,7 +77,7 @@ def _one_at_a_time(bits: int, codes: np.ndarray) -> None:
 
 
 def atlases() -> Rows:
-    """The four-bit atlas against a loop over its classes; five-bit classes; and what all of those would cost."""
+    """The four-bit atlas against a loop over its classes; and samples of five-bit classes."""
     ours, loop = seconds(partial(atlas, 4), 3), seconds(partial(_one_at_a_time, 4, classes.classes_in_part(4)))
     yield {
         "classes": "all on 4 bits",
@@ -92,13 +92,12 @@ def atlases() -> Rows:
     ):
         found: list = []
         taken = seconds(lambda: found.append(atlas(5, **options).to_frame()))  # noqa: B023
-        row = {"classes": name, "count": len(found[0]), "open": len(found[0].query("lower < upper")), "seconds": taken}
-        yield row | {"core-hours for all": taken / len(found[0]) * _FIVE_BIT_CLASSES / 3600}
+        yield {"classes": name, "count": len(found[0]), "open": len(found[0].query("lower < upper")), "seconds": taken}
 
 
 def shards() -> Rows:
     """Saved shards against the work in them, on 20,000 five-bit classes; two workers against one thread, on 60,000."""
-    parts = np.array_split(classes.sampled_classes(5, 20_000, 0), 16)
+    parts = np.array_split(classes.sampled_classes(5, _SHARDED_CLASSES, 0), 16)
     working: list[float] = []
 
     def work(codes: np.ndarray) -> Arrays:

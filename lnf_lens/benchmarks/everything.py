@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import lnf_lens as ll
 from lnf_lens.benchmarks.timing import Rows, python, seconds
 from lnf_lens.boolean.functions.function import BooleanFunction
@@ -13,14 +15,19 @@ from lnf_lens.interventions.effects import Effects
 from lnf_lens.models.adapter import Model
 
 Cases = dict[str, Callable[[], object]]
+_SCALES = (1, 10)
+# The usual sizes.
+_PROMPTS, _SEEDS, _BITS, _CLASSES = 20, 32, 13, 1000
 
 
 def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
-    size, head = 20 * scale, (lm.cfg.n_layers * 2 // 3, 1)
+    size, head = _PROMPTS * scale, (lm.cfg.n_layers * 2 // 3, 1)
     prompts = ll.tense_prompts(lm, "passive_to_active", size, style="zero_shot", seed=7)
     ll.tense_prompts(lm, examples=50 * size, seed=7).to_frame().to_csv(folder / "prompts.csv", index=False)
     effects, ranking = ll.sweep_heads(lm, prompts), [(layer, 0) for layer in range(lm.cfg.n_layers)]
     small_study: dict[str, Any] = {"task": "passive_to_active", "style": "zero_shot", "layers": [head[0]]}
+    even = ll.tense_prompts(lm, examples=size, style="zero_shot", seed=7, same_length=True)
+    steered = ll.hooks.add(lm, prompts, torch.zeros(lm.cfg.d_model, requires_grad=True), layers=[head[0]])
     effects.save(folder / "effects.safetensors")
     return {
         "tense_prompts, 1,000": lambda: ll.tense_prompts(lm, examples=50 * size),
@@ -33,9 +40,17 @@ def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
         "hooks.patch": lambda: ll.hooks.patch(lm, prompts, [head]),
         "intervene": lambda: ll.intervene(lm, prompts, ll.hooks.zero(lm, prompts, [head])),
         "ablate_sets": lambda: ll.ablate_sets(lm, prompts, {"first": ranking}),
-        "ablation_curve": lambda: ll.ablation_curve(lm, prompts, ranking, sizes=[1, 3]).to_frame(),
+        "ablation_curve": lambda: ll.ablation_curve(lm, prompts, ranking, sizes=[1, len(ranking)]).to_frame(),
         "load, summary and plot": lambda: Effects.load(folder / "effects.safetensors").plot(),
         "induction_scores, 4 sequences": lambda: ll.induction_scores(lm, sequences=4 * scale),
+        "sweep_neurons, 100 neurons": lambda: ll.sweep_neurons(lm, prompts, layers=[head[0]], neurons=range(100)),
+        "activations": lambda: ll.activations(lm, prompts, "resid", head[0]),
+        "direct_effects": lambda: ll.direct_effects(lm, even),
+        "logit_lens": lambda: ll.logit_lens(lm, prompts).to_frame(),
+        "score and its gradient": lambda: ll.score(lm, prompts, steered).sum().backward(),
+        "fit_subspace": lambda: ll.fit_subspace(lm, even, head[0], "source").evaluate(even),
+        "attribute": lambda: ll.attribute(lm, even).to_frame(),
+        "find_circuit, 16 steps": lambda: ll.find_circuit(lm, even, 32, learning_steps=16).plot(),
         "ablate_model": lambda: ll.ablate_model(lm, prompts),
         "tense_study, 10 examples, one layer": lambda: ll.tense_study(lm, examples=10 * scale, **small_study),
     }
@@ -43,8 +58,8 @@ def _language_cases(lm: Model, scale: int, folder: Path) -> Cases:
 
 def _boolean_cases(scale: int) -> Cases:
     """Three more bits, or three more heads to try in every set, are about ten times the work."""
-    more, seeds = 3 * (scale > 1), 32 * scale
-    name, wide = "x1 & ~x2 | x3 ^ x4", BooleanFunction.parse(f"random:{13 + more}:7")
+    more, seeds = 3 * (scale > 1), _SEEDS * scale
+    name, wide = "x1 & ~x2 | x3 ^ x4", BooleanFunction.parse(f"random:{_BITS + more}:7")
     model, lnf = ll.train(name, 6 + more, 4).model(), ll.train(wide, 6, 1, steps=0).lnf(0)
     return {
         "BooleanFunction.parse, 1,000 terms": lambda: BooleanFunction.parse(
@@ -54,11 +69,15 @@ def _boolean_cases(scale: int) -> Cases:
         "LNF.from_model and to_model": lambda: ll.LNF.from_model(model).to_model(),
         "LNF.score, 13 bits": lnf.score,
         "sweep_heads, 13-bit cube": lambda: ll.sweep_heads(lnf.to_model(), ll.Prompts.from_function(wide), "patch"),
+        "describe_heads, 13 bits": lambda: ll.describe_heads(lnf).walsh(),
+        "explain": lambda: ll.explain(model, name),
+        "train with its history, 32 seeds": lambda: ll.train(name, 3, seeds, history=True).history().roles(),
+        "ablate_function, one seed on 13 bits": lambda: ll.ablate_function(f"majority:{_BITS + more}", seeds=1),
         "predict_usefulness": lambda: ll.predict_usefulness(lnf),
         "redundancy, 6 heads": lambda: ll.redundancy(model, name).to_frame(),
         "prune": lambda: ll.prune(model, name, "numerators"),
         "head_complexity, 8 bits": lambda: ll.head_complexity(f"x1 & x2 | ~x3 & x4 | x5 & x{8 + more}"),
-        "atlas, 1,000 classes": lambda: ll.atlas(5, sample=1000 * scale, seed=7),
+        "atlas, 1,000 classes": lambda: ll.atlas(5, sample=_CLASSES * scale, seed=7),
         "ablate_function, 32 seeds": lambda: ll.ablate_function(name, 4, seeds),
         "probe_study, 16 seeds": lambda: ll.probe_study(name, seeds=seeds // 2, recipes=["default"]),
     }
@@ -69,6 +88,7 @@ def _command_cases(name: str, scale: int, folder: Path) -> Cases:
         "--help": [],
         "ablate": ["--seeds", 8 * scale],
         "ablate --model": [name, "--examples", 20 * scale],
+        "circuit --model": [name, "--examples", 20 * scale, "--style", "zero_shot", "--learning-steps", 16],
         "probe": ["--function", "x1 ^ x2 & x3", "--seeds", 8 * scale],
         "tense": ["--model", name, "--examples", 10 * scale, "--parts", "behaviour,heads"],
         "certify": [f"equality:{8 if scale == 1 else 12}"],
@@ -88,7 +108,7 @@ def everything(name: str) -> Rows:
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         usual, tenfold = (
             _language_cases(lm, scale, Path(folder)) | _boolean_cases(scale) | _command_cases(name, scale, Path(folder))
-            for scale, folder in ((1, small), (10, large))
+            for scale, folder in zip(_SCALES, (small, large), strict=True)
         )
         for case in usual:
             first, second = seconds(usual[case]), seconds(tenfold[case])

@@ -75,8 +75,9 @@ def circuit_study(
             _answers(circuit, chosen.name),
         )
         command = python_call("circuit_study", "model", "prompts", metric=chosen.name, **options)
+        marked = circuit.positions or []
         layers = list(range(engine.adapter.n_layers))
-        study = study.opened_with(what_was_run(model, prompts, layers, command, Score=chosen.name), engine.job)
+        study = study.opened_with(what_was_run(model, prompts, layers, command, marked, Score=chosen.name), engine.job)
         engine.job.write(CIRCUIT_FILE, circuit.encode)
         if circuit.search and fits_in_json(circuit.search.graph):
             engine.job.write("circuit.json", lambda: json.dumps(circuit.graph_json()).encode())

@@ -74,13 +74,14 @@ def ablate_model(
         given = ["model", "prompts", *(["reference=reference"] if reference else [])]
         command = python_call("ablate_model", *given, **options | typed)
         edits = (
-            f"each of the {parts} alone, by {', '.join(options['mode'])}, at the position "
+            f"each of the {parts} alone, by {' or '.join(map(_MODE_WORDS.__getitem__, options['mode']))}, at the "
+            "position "
             f"{', '.join(map(str, options['position']))}"
         )
         others = {"Edits": edits, "Score": ", ".join(each.name for each in metrics)}
         if reference:
             others["Means"] = f"of {counted(len(reference), 'prompt')} from {reference.origin}"
-        opening = what_was_run(model, prompts, options["layers"], command, **others)
+        opening = what_was_run(model, prompts, options["layers"], command, ["source", *options["position"]], **others)
         return Ablation(effects, study, highlights).published(opening, engine.job)
 
 

@@ -9,10 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lnf_lens.boolean.functions.cube import cube
+from lnf_lens import limits
+from lnf_lens.boolean.functions.cube import cube, input_label
 from lnf_lens.boolean.normal_form.lnf import LNF
 from lnf_lens.boolean.normal_form.simplest import EXPLAINED, Description, simplest
 from lnf_lens.errors import LensError, check_range
+from lnf_lens.report import figures
 from lnf_lens.report.display import Shown
 
 if TYPE_CHECKING:
@@ -67,6 +69,17 @@ class Descriptions(Shown):
                     (head, " ".join(names), len(names), coefficients[index], coefficients[index] ** 2 / variance)
                 )
         return pd.DataFrame(rows, columns=["head", "bits", "degree", "coefficient", "share"])
+
+    def plot(self) -> figures.Figure:
+        """What each formula adds on each input, less its mean. It takes up to 8 bits.
+
+        >>> figure = describe_heads(LNF.from_coefficients([[2, 4]], [-1], [[0, 0]], [1])).plot()
+        """
+        check_range("the count of bits, for a cell on every input,", self.lnf.bits, 1, limits.PLOTTED_BITS)
+        values = self.contributions().numpy()
+        inputs = [input_label(index, self.lnf.bits) for index in range(len(values))]
+        cells = pd.DataFrame(values - values.mean(0)).assign(input=inputs).melt("input", var_name="head")
+        return figures.heatmaps(cells, "input", "head", "value", "adds (logits)")
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         return "What each head adds to the score", self.to_frame()

@@ -102,10 +102,10 @@ class TenseStudy(Setting):
         given = ["model", repr(self.task.name), str(self.size), *(["sentences=sentences"] * self.has_own_sentences)]
         options = {"style": self.task.style, "prefix": self.prefix, "layers": self.layers, "seed": self.seed}
         command = python_call("tense_study", *given, **options, parts=parts)
-        prompts = replace(self.prompts, spans={name: self.prompts.spans[name] for name in _MARKED})
+        prompts = self.prompts
         if self.sentences_file:
             prompts = replace(prompts, origin=f"{self.sentences_file}, in the {self.task.style} style")
-        return what_was_run(self.model, prompts, self.layers, command, Question=_QUESTION)
+        return what_was_run(self.model, prompts, self.layers, command, _MARKED, Question=_QUESTION)
 
 
 def _answers(results: dict[str, Study]) -> list[str]:
