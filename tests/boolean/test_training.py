@@ -16,7 +16,7 @@ from support.marks import replicated
     ("recipe", "options"), [("default", {}), ("published", {}), ("default", {"d_head": 3, "logit_bound": 0.5})]
 )
 def test_it_follows_a_plain_hooked_transformer_and_adam(recipe, options, monkeypatch):
-    monkeypatch.setattr(trainer, "INPUT_BLOCK", 4)
+    monkeypatch.setattr(trainer, "INPUT_BLOCK", 8 if recipe == "published" else 1)
     function = ll.BooleanFunction.parse("x1 ^ (x2 & ~x3)")
     runs = ll.train(function, 3, [5], recipe=recipe, steps=50, margin=math.inf, **options)
     model, r, prompts = runs.untrained().model(5), runs.recipe, ll.Prompts.from_function(function)
@@ -48,6 +48,7 @@ def test_it_follows_a_plain_hooked_transformer_and_adam(recipe, options, monkeyp
         ("parity:3", 3, {}),
         ("parity:4", 4, {"recipe": "published"}),
         ("random:9", 3, {"width": 5}),
+        ("random:13", 2, {"steps": 3}),
         ("parity:2", 3, {"head_penalty": 0.1, "steps": 300}),
     ],
 )
@@ -55,7 +56,7 @@ def test_a_seed_does_not_depend_on_its_neighbours_or_on_threads(spec, heads, opt
     threads, options = torch.get_num_threads(), {"steps": 200, **options}
     try:
         torch.set_num_threads(3)
-        crowd = ll.train([spec, f"or:{spec[-1]}"], heads, 40, **options)
+        crowd = ll.train([spec, f"or:{spec.partition(':')[2]}"], heads, 40, **options)
         torch.set_num_threads(1)
         alone = ll.train(spec, heads, [37, 2], **options)
     finally:

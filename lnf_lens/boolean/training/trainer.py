@@ -21,6 +21,7 @@ from lnf_lens.progress import progress_bar
 # So the runs fill whole vectors, at most two threads split the weights (between runs), and one scores the cube.
 RUN_MULTIPLE = 16
 INPUT_BLOCK = 4096
+_BLOCKS_FOR_ONE_RUN = 4
 # W_E, W_pos, W_Q and W_K decide the attention, and come first in `Weights`.
 _ATTENTION_WEIGHTS = slice(0, 4)
 _OTHER_WEIGHTS = slice(4, None)
@@ -91,7 +92,7 @@ def descend(
     device = start.W_E.device
     bits = start.W_pos.shape[1] - 1
     inputs = torch.from_numpy(cube(bits)).to(device)
-    blocks = presence(inputs).split(INPUT_BLOCK)
+    present = presence(inputs)
     most_steps = int(step_limits.max())
 
     final = Weights(*(weight.clone() for weight in start))
@@ -102,7 +103,7 @@ def descend(
     stack = _Stack(_with_even_widths(start), tables, step_limits, recipe)
     with _threads(2), torch.enable_grad(), progress_bar("training steps", most_steps) as bar:
         for step in range(most_steps + 1):
-            least_margins, gradients = stack.margins_and_gradients(blocks)
+            least_margins, gradients = stack.margins_and_gradients(present)
             if step in kept_steps:
                 for kept, term in zip(history, token_terms(stack.current_weights()), strict=True):
                     kept[stack.runs[stack.running], kept_steps.index(step)] = term.detach()[stack.running]
@@ -171,35 +172,44 @@ class _Stack:
         self.step_limits = self.step_limits[rows]
         self.running = torch.arange(len(rows), device=rows.device) < len(kept)
 
+    def _tiles(self, input_count: int) -> list[tuple[slice, slice]]:
+        """The runs and inputs that are scored together. On a large cube a run goes alone, so padding costs nothing."""
+        if input_count <= INPUT_BLOCK or self.running.device.type != "cpu":
+            groups, size = [slice(None)], INPUT_BLOCK
+        else:
+            groups = [slice(row, row + 1) for row in self.running.nonzero()[:, 0].tolist()]
+            size = _BLOCKS_FOR_ONE_RUN * INPUT_BLOCK
+        return [(rows, slice(start, start + size)) for start in range(0, input_count, size) for rows in groups]
+
     def margins_and_gradients(
-        self, blocks: Sequence[Float[Tensor, "input token"]]
+        self, present: Float[Tensor, "input token"]
     ) -> tuple[Float[Tensor, " run"], list[Tensor]]:
         """Each run's least margin, and the loss's gradient for each of the weights.
 
-        The chain rule is taken in two steps, so that only one block of inputs is in memory at a time: the blocks add up
-        their gradients for the terms, and the sum then goes back to the weights.
+        The chain rule is taken in two steps, so that only one tile is in memory at a time: the tiles add up their
+        gradients for the terms, and the sum then goes back to the weights.
         """
         from_weights = token_terms(self.weights)
-        terms = Terms(*(term.detach().requires_grad_() for term in from_weights))
-        self.terms = terms
-        input_count = self.signs.shape[1]
-        sign_blocks = self.signs.split(INPUT_BLOCK, dim=1)
-        least_by_block = []
+        terms = self.terms = Terms(*(term.detach().requires_grad_() for term in from_weights))
+        least = torch.full_like(terms.c, torch.inf)
+        self.variances = torch.zeros_like(terms.v[..., 0])
         with _threads(1):
-            for block, (present, signs) in enumerate(zip(blocks, sign_blocks, strict=True)):
-                outputs = head_outputs(terms.log_s, self.turns.values(terms.v) if self.turns else terms.v, present)
-                margins = signs * (outputs.sum(1) + terms.c[:, None])
-                loss = -torch.nn.functional.logsigmoid(margins).sum() / input_count
-                if block == 0 and self.recipe.penalty:
+            for tile, (rows, inputs) in enumerate(self._tiles(len(present))):
+                v = self.turns.values(terms.v) if self.turns else terms.v
+                outputs = head_outputs(terms.log_s[rows], v[rows], present[inputs])
+                margins = self.signs[rows, inputs] * (outputs.sum(1) + terms.c[rows, None])
+                loss = -torch.nn.functional.logsigmoid(margins).sum() / len(present)
+                if tile == 0 and self.recipe.penalty:
                     loss = loss + self._penalty(terms)
-                if block == 0 and self.turns:
+                if tile == 0 and self.turns:
                     loss = loss + self.recipe.head_penalty * self.turns.penalty(terms.v)
-                    self.variances = outputs.detach().var(2)
                 loss.backward()
-                least_by_block.append(margins.detach().amin(1))
+                least[rows] = least[rows].minimum(margins.detach().amin(1))
+                if self.turns:
+                    self.variances[rows] += outputs.detach().var(2)
         gradients = torch.autograd.grad(from_weights, self.weights, [term.grad for term in terms])
         # Fused Adam reads a gradient in the order of its memory.
-        return torch.stack(least_by_block).amin(0), [gradient.contiguous() for gradient in gradients]
+        return least, [gradient.contiguous() for gradient in gradients]
 
     @torch.no_grad()
     def solved_and_finished(self, margins: Float[Tensor, " run"], step: int) -> tuple[Bool[Tensor, " run"], ...]:
