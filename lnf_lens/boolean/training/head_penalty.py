@@ -15,7 +15,7 @@ from lnf_lens.boolean.normal_form.terms import Terms, Weights
 
 # A turn's steps: under a growing penalty, and in all.
 _SHRINKING_STEPS = 150
-_TURN_STEPS = 700
+_TURN_STEPS = 2000
 
 
 @dataclass
