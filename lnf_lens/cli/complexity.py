@@ -12,6 +12,8 @@ from lnf_lens.cli import options as shared
 from lnf_lens.errors import LensError
 from lnf_lens.paths import expanded
 
+_SHOWN_OUTPUTS = 1024
+
 
 def certify(
     function: Annotated[str, Argument(help=shared.FUNCTION_HELP)],
@@ -51,10 +53,16 @@ def verify(file: Annotated[Path, Argument(help="A certificate, a .jsonl of them,
     if expanded(file).is_dir():
         from lnf_lens.studies.atlas import verify_atlas
 
-        print(f"valid: all {verify_atlas(expanded(file)):,} classes")
+        print(f"valid: {verify_atlas(expanded(file))}")
         return
-    bounds = [repr(certificate) for certificate in read_certificates(file)]
-    print(f"valid: {bounds[0]}" if len(bounds) == 1 else f"valid: all {len(bounds):,} certificates")
+    certificates = read_certificates(file)
+    first, others = next(certificates), sum(1 for _ in certificates)
+    if others:
+        print(f"valid: all {1 + others:,} certificates")
+        return
+    table = first.truth_table
+    shown = table if len(table) <= _SHOWN_OUTPUTS else f"{table[:_SHOWN_OUTPUTS]}…"
+    print(f"valid: {first!r}\nfor the {len(table).bit_length() - 1}-bit function with the truth table {shown}")
 
 
 def atlas(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from lnf_lens import limits
 from lnf_lens.boolean.complexity import batch, classes
-from lnf_lens.boolean.complexity.certificate import Certificate
+from lnf_lens.boolean.complexity.certificate import Certificate, read_certificates
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError, check_range
 from lnf_lens.jobs.job import Job
@@ -65,6 +65,12 @@ class Atlas(Shown):
     @cached_property
     def _sizes(self) -> Int[np.ndarray, " function"]:
         return classes.class_sizes(self.arrays["code"], self.bits)
+
+    @property
+    def coverage(self) -> str:
+        """Words to follow a count of its classes. They are empty if it has all the functions."""
+        functions, every = int(self._sizes.sum()), 2**2**self.bits
+        return "" if functions == every else f" (a selection, with {functions:,} of the {every:,} functions)"
 
     def _frame(self, rows: np.ndarray | slice = slice(None)) -> pd.DataFrame:
         tables = [format(code, f"0{2**self.bits}b") for code in self.arrays["code"][rows].tolist()]
@@ -117,7 +123,10 @@ class Atlas(Shown):
     def _preview(self) -> tuple[str, pd.DataFrame]:
         total = len(self.arrays["code"])
         closed = int((self.arrays["lower"] == self.arrays["upper"]).sum())
-        return f"{closed:,} of {total:,} classes on {self.bits} bits are closed: their bounds meet.", self.summary()
+        return (
+            f"{closed:,} of {total:,} classes on {self.bits} bits{self.coverage} are closed: their bounds meet.",
+            self.summary(),
+        )
 
     def report(self) -> Study:
         """The counts, the chart and any classes left open, as a `Study` that can be saved as a page.
@@ -249,8 +258,10 @@ def _proves(bits: int, codes: classes.Codes, arrays: Arrays) -> bool:
     return proved == arrays["upper"].tolist()
 
 
-def verify_atlas(folder: Path) -> int:
-    """How many classes the folder's atlas has, once each one's bounds are checked against a proof in its shards."""
+def verify_atlas(folder: Path) -> str:
+    """What the folder's atlas covers, once each class's bounds are checked against a proof in its shards."""
+    if not current(folder / ATLAS_FILE).exists():
+        raise LensError(f"{folder} is a folder with no atlas; name one certificate's file")
     result = Atlas.load(current(folder / ATLAS_FILE))
     codes = result.arrays["code"]
     is_proved = np.zeros(len(codes), bool)
@@ -266,4 +277,9 @@ def verify_atlas(folder: Path) -> int:
             bar.update()
     if not is_proved.all():
         raise LensError(f"the shards in {folder} have no proof for {(~is_proved).sum():,} of {len(codes):,} classes")
-    return len(codes)
+    name = "certificates.jsonl" if result.has_every_proof else "hardest.jsonl"
+    if any(
+        saved != own for saved, own in zip_longest(read_certificates(current(folder / name)), result.certificates())
+    ):
+        raise LensError(f"{folder / name} does not hold this atlas's certificates")
+    return f"all {len(codes):,} classes{result.coverage}"

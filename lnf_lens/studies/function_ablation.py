@@ -1,7 +1,7 @@
 """Which heads matter in the models of a Boolean function, and what each computes."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from lnf_lens import limits
 from lnf_lens.boolean.analysis.descriptions import describe_heads
-from lnf_lens.boolean.analysis.explanation import explain
+from lnf_lens.boolean.analysis.explanation import Explanation, explain
 from lnf_lens.boolean.analysis.redundancy import Redundancy
 from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.normal_form.coefficients import wide_frame
@@ -34,6 +34,8 @@ from lnf_lens.studies.study import Study
 
 _PLOTTED_SEEDS = 32
 _DESCRIBED_HEADS = 8
+_HEADS_IN_ANSWERS = 3
+_MOST_SUBSET_VALUES = 2**26
 # Beyond so many inputs × heads, the test of the formulas would take longer than the sweep.
 _MOST_EXPLAINED_VALUES = 2**14
 _WHAT_NEEDED_MEANS = (
@@ -120,40 +122,72 @@ def _function_report(runs: Runs, effects: Effects, top: int | None) -> Ablation:
     shown["measured_drop"] = shown.pop("drop")
     highlights = wide_frame(coefficients.query("seed == @solved[0]")).merge(shown)
     note = "Each head adds (A·x + b)/(C·x + d) to the score. Its coefficients are divided by d."
-    of_first_seed = _head_findings(runs.lnf(solved[0]), runs.functions[0], needed[solved[0]])
+    first = _OneSeed.of(runs.lnf(solved[0]), runs.functions[0], needed[solved[0]])
     sections = [
         Section("Which heads matter?", findings, list(plots)),
-        Section(f"The heads of seed {solved[0]}", of_first_seed, [note, highlights]),
+        Section(f"The heads of seed {solved[0]}", first.findings(), [note, highlights]),
         Section("Training", evidence=[runs.to_frame()]),
     ]
     runs_table = runs.to_frame().assign(c=runs.terms.c.numpy())
     tables = {"heads": heads, "coefficients": coefficients, "runs": runs_table}
-    counts = [int(each.sum()) for each in needed.values()]
-    span = str(min(counts)) if min(counts) == max(counts) else f"{min(counts)} to {max(counts)}"
-    answers = [
-        f"Training solves {len(solved)} of {counted(len(runs.seeds), 'seed')}, which need {span} of their "
-        f"{counted(runs.heads, 'head')}.",
-        *(f"In seed {solved[0]}, h{finding[1:]}" for finding in of_first_seed[1:4] if "(needed)" in finding),
-        of_first_seed[-1].partition(". To test")[0].removesuffix(".") + ".",
-    ]
+    answers = [_heads_answer(runs, needed), *first.answers(solved[0])]
     title = f"Head ablation: {runs.functions[0].name}, {counted(runs.heads, 'head')}"
     return Ablation(effects, Study(title, sections, tables, answers), highlights)
 
 
-def _head_findings(lnf: LNF, function: BooleanFunction, needed: Bool[np.ndarray, " head"]) -> list[str]:
-    """Which heads are needed, and what each computes."""
-    contributions, count = lnf.contributions().numpy(), int(needed.sum())
-    findings = [f"In the first solved seed, {count} of the {lnf.heads} heads {'is' if count == 1 else 'are'} needed."]
-    if not needed.all():
+def _heads_answer(runs: Runs, needed: dict[int, Bool[np.ndarray, " head"]]) -> str:
+    """Heads that can each go alone may not go together, so a count of needed heads is no count of those that suffice."""
+    function = runs.functions[0]
+    solved = f"Training solves {len(needed)} of {counted(len(runs.seeds), 'seed')}"
+    if runs.heads > limits.SUBSET_HEADS or len(needed) * len(function.table) * 2**runs.heads > _MOST_SUBSET_VALUES:
+        counts, claim = [int(each.sum()) for each in needed.values()], "can't be mean-ablated even alone"
+    else:
+        counts = [len(Redundancy(runs.lnf(seed), function).smallest_sets("mean")[0]) for seed in needed]
+        claim = "suffice, with the others mean-ablated"
+    span = str(min(counts)) if min(counts) == max(counts) else f"{min(counts)} to {max(counts)}"
+    return f"{solved}, in which {span} of the {counted(runs.heads, 'head')} {claim}."
+
+
+@dataclass(frozen=True)
+class _OneSeed:
+    """Which heads are needed, and what each computes. `formulas` go by head, the needed ones first."""
+
+    needed: Bool[np.ndarray, " head"]
+    others_go_together: bool
+    formulas: dict[int, str]
+    explanation: Explanation | None
+
+    @classmethod
+    def of(cls, lnf: LNF, function: BooleanFunction, needed: Bool[np.ndarray, " head"]) -> "_OneSeed":
+        contributions = lnf.contributions().numpy()
         scores = np.where(needed, contributions, contributions.mean(0)).sum(1) + float(lnf.c)
-        together = ((scores > 0) == function.table).all()
-        how = "all together" if together else "one at a time, but not all together"
-        findings[0] += f" The others can be mean-ablated {how}."
-    explanation = explain(lnf, function) if contributions.size <= _MOST_EXPLAINED_VALUES else None
-    # The needed heads first, and then by how much they vary.
-    shown = np.lexsort((-contributions.std(0), ~needed))[:_DESCRIBED_HEADS].tolist()
-    described = describe_heads(lnf.keep(shown), explanation.detail if explanation else EXPLAINED).to_frame()
-    for head, formula in zip(shown, described["formula"], strict=True):
-        findings.append(f"Head {head} ({'needed' if needed[head] else 'spare'}) adds {formula}.")
-    untested = f"Each formula explains {EXPLAINED:.0%} of its head's variance. To test them by hooks, call explain."
-    return findings + (explanation.findings() if explanation else [untested])
+        shown = np.lexsort((-contributions.std(0), ~needed))[:_DESCRIBED_HEADS].tolist()
+        if contributions.size <= _MOST_EXPLAINED_VALUES:
+            explanation = explain(lnf, function)
+            texts = explanation.to_frame()["formula"][shown]
+        else:
+            explanation, texts = None, describe_heads(lnf.keep(shown)).to_frame()["formula"]
+        return cls(
+            needed, bool(((scores > 0) == function.table).all()), dict(zip(shown, texts, strict=True)), explanation
+        )
+
+    def findings(self) -> list[str]:
+        count = int(self.needed.sum())
+        findings = [
+            f"In the first solved seed, {count} of the {len(self.needed)} heads {'is' if count == 1 else 'are'} needed."
+        ]
+        if not self.needed.all():
+            how = "all together" if self.others_go_together else "one at a time, but not all together"
+            findings[0] += f" The others can be mean-ablated {how}."
+        spare = "spare" if self.others_go_together else "spare alone"
+        for head, formula in self.formulas.items():
+            findings.append(f"Head {head} ({'needed' if self.needed[head] else spare}) adds {formula}.")
+        untested = f"Each formula explains {EXPLAINED:.0%} of its head's variance. To test them by hooks, call explain."
+        return findings + (self.explanation.findings() if self.explanation else [untested])
+
+    def answers(self, seed: int) -> list[str]:
+        heads = [head for head in self.formulas if self.needed[head]][:_HEADS_IN_ANSWERS]
+        answers = [f"In seed {seed}, the needed head {head} adds {self.formulas[head]}." for head in heads]
+        if self.explanation and self.explanation.sentence:
+            answers.append(f"Seed {seed} in a sentence: {self.explanation.sentence}")
+        return answers

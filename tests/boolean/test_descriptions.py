@@ -10,6 +10,7 @@ from scipy.linalg import hadamard
 import lnf_lens as ll
 from lnf_lens.boolean.analysis.explanation import computes_with
 from lnf_lens.boolean.functions.cube import cube
+from support.commands import ROOT
 
 
 def planted(rest, weights, values, flipped=False, constant=0.0):
@@ -137,3 +138,42 @@ def test_plain_weights_and_models_are_refused_with_the_way_out():
         ll.LNF.from_weights(np.ones((3, 6)), np.ones((4, 6)), square, square, square, square, np.ones(6))
     with pytest.raises(ll.LensError, match=r"LNF\.from_weights"):
         ll.LNF.from_model(torch.nn.Linear(2, 2))
+
+
+def read_off(text, x):
+    """A printed formula's value, as a reader would work it out."""
+    text = text.replace("−", "-")
+    if text.startswith("the average"):
+        terms = re.findall(r"(\S+) \(weight (\S+?)(?: if x(\d+) is (\d))?\)", text)
+        active = [(float(value), float(w)) for value, w, bit, at in terms if not bit or x[int(bit) - 1] == int(at)]
+        return sum(value * w for value, w in active) / sum(w for _, w in active)
+    if " if " not in text:
+        terms = re.findall(r"([+-]) (\S+) x(\d+)", text)
+        return float(text.split()[0]) + sum(float(sign + size) * x[int(bit) - 1] for sign, size, bit in terms)
+    for case in text.split(", else "):
+        conditions = re.findall(r"x(\d+) is (\d)", case)
+        if not conditions or any(x[int(bit) - 1] == int(at) for bit, at in conditions):
+            return float(case.split()[0])
+
+
+@pytest.mark.parametrize("name", ["f6", "f7", "published"])
+def test_the_printed_formulas_compute_the_function(name):
+    if name == "published":
+        function, lnf = ll.BooleanFunction.parse("0110"), ll.train("0110", 6, 2, recipe=name).lnf()
+    else:
+        certificate = ll.Certificate.load(ROOT / f"examples/certificates/{name}.json")
+        function, lnf = certificate.function, certificate.lnf()
+    explanation = ll.explain(lnf, function)
+    constant, texts = explanation.descriptions.constant, explanation.to_frame()["formula"]
+    scores = np.array([constant + sum(read_off(text, x) for text in texts) for x in function.inputs.tolist()])
+    np.testing.assert_allclose(scores, explanation.descriptions.printed_score(), rtol=1e-6, atol=1e-6)
+    assert (scores > 0).tolist() == function.table.tolist()
+
+
+def test_a_huge_value_with_no_attention_does_not_make_a_head_constant():
+    (head,) = ll.describe_heads(ll.LNF.from_coefficients([[2, 4]], [-1], [[1e-13, 1e-13]], [1])).heads
+    assert head.text() == "−1 + 2 x1 + 4 x2"
+
+
+def test_the_answer_counts_the_heads_that_suffice():
+    assert re.search("in which 2( to [34])? of the 4 heads suffice", ll.ablate_function().study.answers[0])

@@ -113,6 +113,14 @@ def test_a_role_starts_once_the_head_stays_like_its_end():
     assert History({0: like, 9: like}).roles().iloc[0].tolist() == [0, 0, 9, True]
 
 
+def test_a_head_that_starts_even_has_no_sign_to_keep():
+    assert ll.train("and:2", 3, 1, history=True).history().roles()["kept_c_sign"].isna().tolist() == [
+        False,
+        True,
+        False,
+    ]
+
+
 def test_a_head_penalty_leaves_the_fewest_heads():
     function = ll.BooleanFunction.parse("x1 & x2 | x3 ^ x4")
     runs = ll.train(function, 4, 8, steps=1000, head_penalty=0.1)

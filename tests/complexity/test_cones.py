@@ -120,7 +120,8 @@ def test_the_named_functions_are_their_definitions():
 
 
 @pytest.mark.parametrize(
-    ("spec", "message"), [("0x123", "leading zeros"), ("f7 with ~x8", "x8"), ("f7 with ~x1 ~x1", "once")]
+    ("spec", "message"),
+    [("0x123", "leading zeros"), ("f7 with ~x8", "x8"), ("f7 with x1", "to negate"), ("f7 with ~x1 ~x1", "once")],
 )
 def test_bad_masks_and_negations_are_refused(spec, message):
     with pytest.raises(ll.LensError, match=message):

@@ -36,6 +36,10 @@ def test_it_gives_the_counts_and_the_hardest_proofs(folder):
 def test_verify_needs_a_proof_of_every_class(folder, capsys):
     assert run("verify", folder) == 0
     assert "all 1,072 classes" in capsys.readouterr().out
+    kept = (folder / "hardest.jsonl").read_text()
+    (folder / "hardest.jsonl").write_text(kept.partition("\n")[2])
+    assert run("verify", folder) == 1
+    assert "does not hold this atlas's certificates" in capsys.readouterr().err
     next(folder.glob("shards/atlas-*/*.safetensors")).unlink()
     assert run("verify", folder) == 1
     assert "no proof for 268 of 1,072" in capsys.readouterr().err

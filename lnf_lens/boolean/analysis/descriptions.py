@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lnf_lens import limits
 from lnf_lens.boolean.functions.cube import cube, input_label
+from lnf_lens.boolean.normal_form.formulas import rounded
 from lnf_lens.boolean.normal_form.lnf import LNF
 from lnf_lens.boolean.normal_form.simplest import EXPLAINED, Description, simplest
 from lnf_lens.errors import LensError, check_range
@@ -34,11 +35,13 @@ class Descriptions(Shown):
     lnf: LNF
     least: float
     heads: list[Description]
+    # Beyond the digits that suit `least`.
+    extra_digits: int = 0
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head: its `kind`, its `formula`, the share of its variance `explained`, and its `spread`."""
         rows = [
-            (head, each.formula.kind, each.text(self.least), each.explained, each.spread)
+            (head, each.formula.kind, each.text(self.least, self.extra_digits), each.explained, each.spread)
             for head, each in enumerate(self.heads)
         ]
         return pd.DataFrame(rows, columns=["head", "kind", "formula", "explained", "spread"])
@@ -47,6 +50,17 @@ class Descriptions(Shown):
         """Each formula's value on the whole cube, to set beside `lnf.contributions()`."""
         inputs = cube(self.lnf.bits)
         return torch.from_numpy(np.array([each.formula(inputs) for each in self.heads]).reshape(-1, len(inputs)).T)
+
+    @property
+    def constant(self) -> float:
+        """The score is this plus the formulas."""
+        return rounded(float(self.lnf.c), 4 + self.extra_digits)
+
+    def printed_score(self) -> Float[np.ndarray, " input"]:
+        """The score on the whole cube that a reader gets from `constant` and the formulas as they are printed."""
+        inputs = cube(self.lnf.bits)
+        formulas = [each.formula.rounded(each.digits(self.least) + self.extra_digits) for each in self.heads]
+        return sum((formula(inputs) for formula in formulas), np.full(len(inputs), self.constant))
 
     def walsh(self, top: int = 16) -> pd.DataFrame:
         """Each real head's `top` largest Walsh coefficients: those of the products of some `bits`, as z = 2x − 1.
@@ -82,7 +96,7 @@ class Descriptions(Shown):
         return figures.heatmaps(cells, "input", "head", "value", "adds (logits)")
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
-        return "What each head adds to the score", self.to_frame()
+        return f"The score is {self.constant:.15g} plus what each head adds", self.to_frame()
 
 
 def walsh_coefficients(values: Float[np.ndarray, " input"]) -> Float[np.ndarray, " input"]:
@@ -106,6 +120,8 @@ def describe_heads(model: "LNF | HookedTransformer", explained: float = EXPLAINE
     """
     if not isinstance(explained, int | float) or not 0 < explained <= 1:
         raise LensError(f"explained must be a share above 0 and up to 1, such as 0.95, not {explained!r}")
+    if hasattr(model, "solved_seeds"):
+        raise LensError("these are several runs; give one, as in describe_heads(runs.lnf())")
     lnf = model if isinstance(model, LNF) else LNF.from_model(model)
     terms = zip(lnf.log_s.numpy(), lnf.v.numpy(), strict=True)
     return Descriptions(lnf, explained, [simplest(log_s, v, explained) for log_s, v in terms])

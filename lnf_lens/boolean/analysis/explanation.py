@@ -1,7 +1,7 @@
 """Whether the heads' formulas compute the function in the heads' place, and the whole model in a sentence."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # The shares of each head's variance that are tried in turn. The last gives the heads themselves.
 _DETAILS = (EXPLAINED, 0.99, 0.999, 0.9999, 1.0)
 _MOST_LISTED = 4
+_MOST_EXTRA_DIGITS = 15
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +66,7 @@ class Explanation(Shown):
                 f"Formulas that explain {100 * self.detail:g}% of each head's variance get the whole truth table right "
                 "when hooks put them in the heads' place."
             )
+        tested += f" The score is their sum plus {self.descriptions.constant:.15g}, and the model says 1 where that is positive."
         return [tested, self.sentence] if self.sentence else [tested]
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
@@ -85,8 +87,10 @@ def explain(model: "HookedTransformer | LNF", function: FunctionLike) -> Explana
     has_two_logits = not isinstance(model, LNF) and model.cfg.d_vocab_out == 2
     runnable = model if has_two_logits else lnf.to_model()
     for descriptions in enough_details(lnf, function):
-        if computes_with(runnable, descriptions.contributions(), function):
-            return Explanation(descriptions, analysis.needed, veto_sentence(lnf, function))
+        if not lnf.heads or computes_with(runnable, descriptions.contributions(), function):
+            return Explanation(
+                _with_enough_digits(descriptions, function), analysis.needed, veto_sentence(lnf, function)
+            )
     raise LensError(f"this model's margin on {function.name} is within its rounding, so no formula can stand for it")
 
 
@@ -97,6 +101,15 @@ def enough_details(lnf: LNF, function: BooleanFunction) -> Iterator[Descriptions
         scores = (lnf.c + descriptions.contributions().sum(1)).numpy()
         if ((scores > 0) == function.table).all():
             yield descriptions
+
+
+def _with_enough_digits(descriptions: Descriptions, function: BooleanFunction) -> Descriptions:
+    """So that the formulas compute the function as they are printed, too."""
+    for extra_digits in range(_MOST_EXTRA_DIGITS):
+        printed = replace(descriptions, extra_digits=extra_digits)
+        if (printed.printed_score() * function.signs > 0).all():
+            break
+    return printed
 
 
 def computes_with(model: "HookedTransformer", outputs: Float[Tensor, "input head"], function: BooleanFunction) -> bool:

@@ -149,6 +149,7 @@ def _check_cones(table: str, bits: int, proof: Any) -> None:
     _require(sorted(numbers) == list(range(1, bits + 1)), f"cones: X and Y must split the bits 1 to {bits}")
     _require(len(Y) in (rank, rank + 1), "cones: Y must have as many bits as the rank, or one more")
 
+    # X comes first in `numbers`, so a pair across the split is always (i, k).
     sets = [S for size in ((0, 2) if rank == 3 else (0, 1, 2)) for S in combinations(numbers, size)]
     for signs in map("".join, product("+-", repeat=len(Y))):
         # To show only that Kg is never 0, one of g and −g is enough.

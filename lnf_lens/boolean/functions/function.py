@@ -79,6 +79,8 @@ class BooleanFunction:
         text = spec.strip()
         if match := _NEGATED.fullmatch(text):
             return cls._parse(match[1].strip(), bits).with_negated(*re.findall("x[0-9]+", match[2].lower()))
+        if re.search(r"\swith\s", text, re.IGNORECASE) and not _FILE.fullmatch(text):
+            raise LensError("to negate inputs, list them as in: f7 with ~x1, ~x2")
         is_alias = text.lower() in families.ALIASES
         lowered = families.ALIASES.get(text.lower(), text.lower())
         if re.fullmatch(r"[01][01\s,_]*", lowered):

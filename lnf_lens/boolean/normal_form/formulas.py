@@ -39,6 +39,11 @@ class Formula(ABC):
     @abstractmethod
     def text(self, digits: int) -> str: ...
 
+    def rounded(self, digits: int) -> Self:
+        """The formula that `text` prints, with no further digits."""
+        values = np.array([rounded(value, digits) for value in self.values])
+        return replace(self, rest=rounded(self.rest, digits), values=values)
+
     @property
     def suits_its_weights(self) -> bool:
         return True
@@ -88,10 +93,19 @@ class Linear(Formula):
             table = np.concatenate([table, table + slope])
         return table
 
+    def _in_x(self) -> tuple[float, Float[np.ndarray, " _bit"]]:
+        """The constant and the slopes. x is 1 − y for a bit that is active at 0."""
+        constant = float(self.rest + self._slopes[self.active_at == 0].sum())
+        return constant, np.where(self.active_at == 0, -self._slopes, self._slopes)
+
+    def rounded(self, digits: int) -> Self:
+        constant, slopes = self._in_x()
+        rest, ones = rounded(constant, digits), np.ones_like(self.active_at)
+        values = rest + np.array([rounded(slope, digits) for slope in slopes])
+        return replace(self, rest=rest, active_at=ones, log_weights=np.zeros(len(ones)), values=values)
+
     def text(self, digits: int) -> str:
-        """In x, which is 1 − y for a bit that is active at 0."""
-        constant = self.rest + self._slopes[self.active_at == 0].sum()
-        slopes = np.where(self.active_at == 0, -self._slopes, self._slopes)
+        constant, slopes = self._in_x()
         terms = [f"{_signed(slopes[place], digits)} x{self.bits[place] + 1}" for place in np.argsort(self.bits)]
         return " ".join([_number(constant, digits), *terms])
 
@@ -108,6 +122,9 @@ class Gate(Formula):
         table[0] = self.rest
         return table
 
+    def rounded(self, digits: int) -> Self:
+        return Formula.rounded(replace(self, values=np.full(len(self.bits), self.values.mean())), digits)
+
     def text(self, digits: int) -> str:
         conditions = " or ".join(map(self._condition, np.argsort(self.bits)))
         return f"{_number(self.values.mean(), digits)} if {conditions}, else {_number(self.rest, digits)}"
@@ -115,6 +132,7 @@ class Gate(Formula):
 
 class DecisionList(Gate):
     kind = "decision_list"
+    rounded = Formula.rounded
 
     def table(self) -> Table:
         table = np.full([2] * len(self.bits), self.rest)
@@ -154,6 +172,11 @@ class Average(Formula):
             means, log_totals = np.concatenate([means, moved]), np.concatenate([log_totals, with_bit])
         return means
 
+    def rounded(self, digits: int) -> Self:
+        exponents, fractions = np.divmod(self.log_weights / np.log(10), 1)
+        leading = np.array([rounded(10**fraction, digits) for fraction in fractions])
+        return replace(super().rounded(digits), log_weights=np.log(leading) + exponents * np.log(10))
+
     def text(self, digits: int) -> str:
         terms = [
             f"{_number(self.values[place], digits)} (weight {_weight(self.log_weights[place], digits)} if "
@@ -163,10 +186,13 @@ class Average(Formula):
         return f"the average of {_number(self.rest, digits)} (weight 1), {', '.join(terms)}"
 
 
+def rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}") + 0.0
+
+
 def _number(value: float, digits: int) -> str:
     """So many significant digits, with no exponent for a large number."""
-    rounded = float(f"{value:.{digits}g}") + 0.0
-    return f"{rounded:.15g}".replace("-", "−")
+    return f"{rounded(value, digits):.15g}".replace("-", "−")
 
 
 def _signed(value: float, digits: int) -> str:

@@ -19,13 +19,16 @@ class Description(NamedTuple):
     explained: float
     spread: float
 
-    def text(self, least: float = EXPLAINED) -> str:
-        """With digits to suit the share `least` that it had to explain, even where a large constant takes the first."""
+    def digits(self, least: float) -> int:
+        """To suit the share `least` that it had to explain, even where a large constant takes the first."""
         if isinstance(self.formula, Constant):
-            return self.formula.text(6)
+            return 6
         precision = self.spread * max(1 - least, 1e-10) ** 0.5 / 2
         size = abs(self.formula.rest) + 2 * self.spread
-        return self.formula.text(1 + max(1, int(np.log10(size / precision) + 0.5)))
+        return 1 + max(1, int(np.log10(size / precision) + 0.5))
+
+    def text(self, least: float = EXPLAINED, extra_digits: int = 0) -> str:
+        return self.formula.text(self.digits(least) + extra_digits)
 
 
 def simplest(
@@ -36,7 +39,9 @@ def simplest(
     # An axis for each bit, with index 1 where it is active.
     outputs = exact.table().reshape([2] * len(exact.bits))
     mean, variance = float(outputs.mean()), float(outputs.var())
-    if variance**0.5 <= _ROUNDING * np.abs(v).max():
+    # A token's value can be huge where it gets almost no attention, so sizes are weighed by the attention.
+    size = Average.of_head(log_s, np.abs(v)).table().max()
+    if variance**0.5 <= _ROUNDING * size:
         return Description(exact.over(Constant, np.arange(0)).shifted(mean - exact.rest), 1.0, 0.0)
 
     influences = [np.square(np.diff(outputs, axis=bit)).mean() for bit in exact.bits]

@@ -43,8 +43,10 @@ class History(Shown):
     def _by_step(self) -> dict[str, Shaped[np.ndarray, "step head"]]:
         lnfs = list(self.lnfs.values())
         final, bits = shapes(lnfs[-1]), lnfs[0].bits
+        gaps = np.stack([(lnf.log_s[:, bits] - lnf.log_s[:, 0]).numpy() for lnf in lnfs])
         return {
-            "c_sign": np.stack([(lnf.log_s[:, bits] - lnf.log_s[:, 0]).sign().long().numpy() for lnf in lnfs]),
+            # A ladder's middle head starts with a gap of 0, up to rounding.
+            "c_sign": np.sign(gaps.round(9)).astype(int),
             "spread": np.stack([lnf.contributions().numpy().std(0) for lnf in lnfs]),
             "likeness": np.stack([(shapes(lnf) * final).sum(1) for lnf in lnfs]),
         }
@@ -60,7 +62,8 @@ class History(Shown):
     def roles(self) -> pd.DataFrame:
         """A row a head: its `role_step`, from which its likeness stays at 0.9, and whether it `kept_c_sign` throughout.
 
-        Both are judged at the kept steps alone. A head that ends as a constant has no role step.
+        Both are judged at the kept steps alone. A head that ends as a constant has no role step, and one that
+        starts with C = 0 has no sign to keep.
 
         >>> import lnf_lens as ll
         >>> list(ll.train("x1 ^ x2", heads=2, seeds=1, history=True).history().roles())
@@ -71,7 +74,7 @@ class History(Shown):
         columns = {
             "role_step": np.where(stays_in_role[-1], steps[stays_in_role.argmax(0)], np.nan),
             "last_step": steps[-1],
-            "kept_c_sign": (signs == signs[-1]).all(0),
+            "kept_c_sign": pd.Series((signs == signs[-1]).all(0), dtype="boolean").mask(signs[0] == 0),
         }
         return pd.DataFrame(columns).rename_axis("head").reset_index()
 

@@ -193,6 +193,8 @@ class Runs(Shown):
         if self.recipe.head_penalty:
             raise LensError("runs with a head_penalty can't be prolonged; train them with more steps")
         seeds = self.solved_seeds
+        if not seeds:
+            raise LensError("no seed is solved, so there is none to prolong")
         of_solved_seed = np.isin(self._labels()["seed"], seeds)
         step_limits = factor * self.steps[of_solved_seed]
         unending = replace(self.recipe, margin=math.inf)

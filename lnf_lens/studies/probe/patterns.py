@@ -18,21 +18,20 @@ _METHOD = (
     "changes no score; Ã does not. C < 0 "
     "forces |C·x| < d, so the fair test starts from a head's quiet corner, where its denominator is least: y marks the "
     "bits that differ from that, and b° and d° are the numerator and the denominator there. "
-    "Intervals count each seed once."
+    "These are the runs with the most heads. Intervals count each seed once."
 )
 _CAPTION = "How often each pattern holds. One marks needed heads if their bar stands clear of both others."
 
 
-def coefficient_patterns(minimal: dict[str, Runs], spare: dict[str, Runs]) -> Study:
-    """On each recipe's runs with the fewest heads and with heads to spare."""
+def coefficient_patterns(by_recipe: dict[str, Runs]) -> Study:
+    """On each recipe's runs with heads to spare, so that all three sorts of head come from one count of heads."""
     frames = []
-    for recipe in minimal:
-        for runs in (minimal[recipe], spare[recipe]):
-            for seed in runs.solved_seeds:
-                lnf = runs.lnf(seed)
-                kinds = ["needed" if head else "redundant" for head in Redundancy(lnf, runs.functions[0]).needed]
-                frames.append(head_patterns(lnf).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds))
-        starts = spare[recipe].untrained()
+    for recipe, runs in by_recipe.items():
+        for seed in runs.solved_seeds:
+            lnf = runs.lnf(seed)
+            kinds = ["needed" if head else "redundant" for head in Redundancy(lnf, runs.functions[0]).needed]
+            frames.append(head_patterns(lnf).assign(recipe=recipe, heads=runs.heads, seed=seed, kind=kinds))
+        starts = runs.untrained()
         for seed in starts.seeds:
             patterns = head_patterns(starts.lnf(seed))
             frames.append(patterns.assign(recipe=recipe, heads=starts.heads, seed=seed, kind="untrained"))
@@ -72,5 +71,6 @@ def _finding(recipe: str, rates: pd.DataFrame) -> str:
     return (
         f"Under the {recipe} recipe, from the quiet corner, |A·y| ≫ |b°| holds in {shares['|A·y| ≫ |b°|']} of needed "
         f"heads and |C·y| ≫ d° in {shares['|C·y| ≫ d°']}. From all zeros, they hold in {shares['|A·x| ≫ |b|']} and "
-        f"{shares['|C·x| ≫ d']}. Patterns that tell needed heads from untrained ones: {differences or 'none'}."
+        f"{shares['|C·x| ≫ d']}. Patterns that tell needed heads from untrained ones: "
+        f"{differences or 'none, on so many seeds'}."
     )

@@ -24,9 +24,9 @@ def picked_heads(runs: Runs, predictions: pd.DataFrame, count: int) -> pd.DataFr
 
 
 def picks_finding(recipe: str, heads: int, count: int, picks: pd.DataFrame) -> str:
+    picked = with_interval(*estimate(picks["picked"], picks["seed"]), ".0%")
     return (
-        f"Of {heads} heads under the {recipe} recipe, the {count} that the coefficients rank highest compute the "
-        f"function on their own in {with_interval(*estimate(picks['picked'], picks['seed']), '.0%')} of "
-        f"{counted(len(picks), 'run')}, where a random {count} do in {picks['random'].mean():.0%} and the best "
-        f"{count} in {picks['best'].mean():.0%}."
+        f"Under the {recipe} recipe, keeping the {count} of {heads} heads that the coefficients rank highest computes "
+        f"the function in {picked} of {counted(len(picks), 'run')}, where a random choice does in "
+        f"{picks['random'].mean():.0%} and the best choice in {picks['best'].mean():.0%}."
     )

@@ -4,13 +4,14 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens.report import figures
-from lnf_lens.report.display import with_interval
+from lnf_lens.report.display import counted, with_interval
 from lnf_lens.report.page import Section
 from lnf_lens.statistics import estimate
 from lnf_lens.studies.probe.heads import CONTROL, NEEDED, REDUNDANT
 from lnf_lens.studies.study import Study
 
 _KINDS = ("constant", "linear", "gate", "decision_list", "average")
+_LEAST_SEEDS = 8
 SWITCH, HEAVY = "switch", "a weight above 10"
 _METHOD = (
     "These are the runs with the most heads. A switch is a gate or a decision list. Intervals count each seed once."
@@ -24,8 +25,11 @@ def signature_rates(heads: pd.DataFrame) -> pd.DataFrame:
         traits = {kind.replace("_", " "): part["kind"] == kind for kind in _KINDS}
         traits[SWITCH] = part["kind"].isin(["gate", "decision_list"])
         traits[HEAVY] = part["largest_weight"] > 1
-        rows += [(recipe, role, trait, len(part), *estimate(has, part["seed"])) for trait, has in traits.items()]
-    return pd.DataFrame(rows, columns=["recipe", "role", "trait", "count", "share", "low", "high"])
+        rows += [
+            (recipe, role, trait, len(part), part["seed"].nunique(), *estimate(has, part["seed"]))
+            for trait, has in traits.items()
+        ]
+    return pd.DataFrame(rows, columns=["recipe", "role", "trait", "count", "seeds", "share", "low", "high"])
 
 
 def signature(heads: pd.DataFrame) -> Study:
@@ -45,9 +49,8 @@ def signature(heads: pd.DataFrame) -> Study:
         caption = "Right of 0 a head switches, and left of it a head adds. Weights beyond the ends are drawn at them."
         plots.append(figures.captioned(figures.histograms(own, "weight", label, "heads", "role"), caption))
     section = Section("Do needed heads have a signature?", findings, [_METHOD, *plots])
-    return Study(
-        "", [section], {"signature": rates}, [f"Gates or decision lists are {'; '.join(answers)}."][: len(answers)]
-    )
+    answer = [f"Gates or decision lists are {'; '.join(answers)}."] if answers else []
+    return Study("", [section], {"signature": rates}, answer)
 
 
 def _share(rates: pd.DataFrame, trait: str) -> str:
@@ -67,6 +70,8 @@ def _finding(recipe: str, by_role: dict, role: str) -> str:
     if role not in by_role:
         return f"Under the {recipe} recipe there is no {role} head to compare with."
     needed, other = by_role[NEEDED], by_role[role]
+    if (fewest := int(min(needed["seeds"].iloc[0], other["seeds"].iloc[0]))) < _LEAST_SEEDS:
+        return f"Under the {recipe} recipe, {counted(fewest, 'seed')} can't tell needed heads from {role} ones."
     apart = needed.index[(needed["low"] > other["high"]) | (needed["high"] < other["low"])]
     traits = "; ".join(f"{trait}, {_share(needed, trait)} against {_share(other, trait)}" for trait in apart)
     return f"Under the {recipe} recipe, these traits tell needed heads from {role} ones: {traits or 'none'}."

@@ -85,6 +85,9 @@ def score_predictors(heads: pd.DataFrame) -> pd.DataFrame:
 
 def _auroc_interval(scores: pd.Series, needed: np.ndarray, seeds: pd.Series, auroc: float) -> np.ndarray:
     """Bootstraps each head's influence on the AUROC: how it ranks against the heads of the other class."""
+    if auroc in (0, 1):
+        # Every head ranks alike, which leaves no spread to go by.
+        return np.full(2, np.nan)
     outranked = (scores.rank() - scores.groupby(needed).rank()).to_numpy()
     placement = np.where(needed, outranked / (~needed).sum(), 1 - outranked / needed.sum())
     influence = (placement - auroc) / np.where(needed, needed.mean(), 1 - needed.mean())

@@ -57,6 +57,8 @@ def probe_study(
     check_range("the count of bits for the probe", function.bits, 1, limits.PROBE_BITS)
     recipe_names = [recipes] if isinstance(recipes, str) else recipes
     chosen = {name: choose_recipe(name, **training) for name in recipe_names}
+    if not chosen:
+        raise LensError("give at least one recipe")
     basis = "as given"
     fewest = 1
     if min_heads is None:
@@ -105,7 +107,7 @@ def _experiments(runs: dict[int, dict[str, Runs]], fewest: int, most: int, job: 
         formulas(runs[fewest], fitted[fewest]),
         solution_types(heads[heads["heads"] == fewest]),
         signature(heads[heads["heads"] == most]),
-        coefficient_patterns(runs[fewest], runs[most]),
+        coefficient_patterns(runs[most]),
         spare_heads(runs[most], fewest, job),
         timing(runs[fewest]),
         Study("", [], {"described_heads": heads}),

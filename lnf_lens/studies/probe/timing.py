@@ -13,7 +13,8 @@ from lnf_lens.studies.study import Study
 
 _METHOD = (
     f"A head has its role once its output keeps a correlation of {IN_ROLE} with its final one, over all the inputs. "
-    "The sign of C says whether a 1 or a 0 draws its attention. Both are checked twice for each doubling of the steps."
+    "The sign of C says whether a 1 or a 0 draws its attention. Both are checked twice for each doubling of the steps. "
+    "The default recipe itself starts the heads with different signs, and its attention learns slowly."
 )
 
 
@@ -33,17 +34,21 @@ def timing(by_recipe: dict[str, Runs]) -> Study:
     if not tables:
         return Study("", [])
     section = Section("When does each head take its role?", findings, [_METHOD, *plots])
-    return Study("", [section], {"roles": pd.concat(tables)})
+    return Study("", [section], {"roles": pd.concat(tables).astype({"kept_c_sign": float})})
 
 
 def _finding(recipe: str, roles: pd.DataFrame) -> str:
-    kept, from_the_start = (
-        with_interval(*estimate(holds, roles["seed"]), ".0%")
-        for holds in (roles["kept_c_sign"], roles["role_step"] == 0)
-    )
+    from_the_start = with_interval(*estimate(roles["role_step"] == 0, roles["seed"]), ".0%")
     share_of_run = np.nanmedian(roles["role_step"] / roles["last_step"].clip(lower=1))
-    return (
+    finding = (
         f"Under the {recipe} recipe, the median head has its role from step {roles['role_step'].median():.0f}, "
-        f"{share_of_run:.0%} of the way through its run, and {from_the_start} have it before training. The sign of C "
-        f"never changes in {kept} of heads; if the start didn't matter, that would be half at most."
+        f"{share_of_run:.0%} of the way through its run, and {from_the_start} have it before training."
+    )
+    signed = roles.dropna(subset="kept_c_sign")
+    if signed.empty:
+        return finding
+    kept = with_interval(*estimate(signed["kept_c_sign"].astype(bool), signed["seed"]), ".0%")
+    return (
+        f"{finding} Of the heads that start with a sign of C, {kept} never change it; if the start didn't matter, that "
+        "would be half at most."
     )
