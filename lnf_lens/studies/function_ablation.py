@@ -136,7 +136,7 @@ def _function_report(runs: Runs, effects: Effects, top: int | None) -> Ablation:
 
 
 def _heads_answer(runs: Runs, needed: dict[int, Bool[np.ndarray, " head"]]) -> str:
-    """Heads that can each go alone may not go together, so a count of needed heads is no count of those that suffice."""
+    """Heads that can each go alone may not go together, so the needed heads may be too few to suffice."""
     function = runs.functions[0]
     solved = f"Training solves {len(needed)} of {counted(len(runs.seeds), 'seed')}"
     if runs.heads > limits.SUBSET_HEADS or len(needed) * len(function.table) * 2**runs.heads > _MOST_SUBSET_VALUES:

@@ -48,6 +48,19 @@ def test_one_negated_input_takes_the_proof_away():
     assert whole_search(ll.BooleanFunction.parse("f7 with ~x1")) is None
 
 
+def test_a_function_that_is_not_even_gets_a_proof_of_rank_four():
+    spins = 2 * cube(9).astype(int) - 1
+    table = (spins[:, 5:] * (2 * spins[:, :4] - spins[:, 4:5])).sum(1) >= 0
+    table[0] ^= True
+    function = ll.BooleanFunction(table)
+    search = ConeSearch(function, program_seconds=60)
+    search.run(until=np.inf)
+    assert search.proof["rank"] == 4
+    verify._check_cones(function.truth_table, 9, search.proof)
+    with pytest.raises(ll.LensError, match="is wrong"):
+        verify._check_cones(function.with_negated("x1").truth_table, 9, search.proof)
+
+
 @pytest.mark.parametrize(
     ("name", "seed"), [("f7", 0), ("f7", 1), *(replicated(name, seed) for name in ("f8", "f10") for seed in range(3))]
 )

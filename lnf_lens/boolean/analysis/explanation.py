@@ -66,7 +66,7 @@ class Explanation(Shown):
                 f"Formulas that explain {100 * self.detail:g}% of each head's variance get the whole truth table right "
                 "when hooks put them in the heads' place."
             )
-        tested += f" The score is their sum plus {self.descriptions.constant:.15g}, and the model says 1 where that is positive."
+        tested += f" The score is their sum plus {self.descriptions.constant:.15g}, and is positive for a 1."
         return [tested, self.sentence] if self.sentence else [tested]
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
