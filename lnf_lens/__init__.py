@@ -1,56 +1,86 @@
 """What does each attention head do, and does it matter? Names load on first use, so that importing is instant."""
 
-from importlib import import_module
-from typing import Any
+lazy from lnf_lens.boolean.analysis.descriptions import describe_heads
+lazy from lnf_lens.boolean.analysis.explanation import explain
+lazy from lnf_lens.boolean.analysis.redundancy import prune, redundancy
+lazy from lnf_lens.boolean.analysis.usefulness import predict_usefulness
+lazy from lnf_lens.boolean.complexity.bounds import head_complexity
+lazy from lnf_lens.boolean.complexity.certificate import Certificate
+lazy from lnf_lens.boolean.functions.function import BooleanFunction
+lazy from lnf_lens.boolean.normal_form.lnf import LNF
+lazy from lnf_lens.boolean.training.runs import train
+lazy from lnf_lens.circuits.attribution import attribute
+lazy from lnf_lens.circuits.circuit import Circuit
+lazy from lnf_lens.circuits.search import find_circuit
+lazy from lnf_lens.errors import LensError
+lazy from lnf_lens.interventions import hooks
+lazy from lnf_lens.interventions.curve import ablation_curve
+lazy from lnf_lens.interventions.edges import attention_row, edge_table
+lazy from lnf_lens.interventions.joint import ablate_sets, intervene, score
+lazy from lnf_lens.interventions.lens import logit_lens
+lazy from lnf_lens.interventions.paths import sweep_paths
+lazy from lnf_lens.interventions.reading import activations, direct_effects
+lazy from lnf_lens.interventions.subspace import Subspace, fit_subspace
+lazy from lnf_lens.interventions.sweep import sweep_heads, sweep_layers, sweep_neurons
+lazy from lnf_lens.jobs.job import Job
+lazy from lnf_lens.language.classics import greater_than_table, indirect_object_table, three_name_table
+lazy from lnf_lens.language.induction import induction_scores
+lazy from lnf_lens.language.tasks import tense_prompts
+lazy from lnf_lens.models.load import load_model
+lazy from lnf_lens.prompts.prompts import Prompts
+lazy from lnf_lens.studies.atlas import atlas
+lazy from lnf_lens.studies.circuit import circuit_study
+lazy from lnf_lens.studies.function_ablation import ablate_function
+lazy from lnf_lens.studies.model_ablation import ablate_model
+lazy from lnf_lens.studies.probe.study import probe_study
+lazy from lnf_lens.studies.saved import load
+lazy from lnf_lens.studies.tense.study import TenseStudy, tense_study
 
-# A new name also goes in __init__.pyi, where editors and type checkers read it.
-_HOMES = {
-    "errors": ["LensError"],
-    "jobs.job": ["Job"],
-    "models.load": ["load_model"],
-    "prompts.prompts": ["Prompts"],
-    "interventions.hooks": ["hooks"],
-    "interventions.sweep": ["sweep_heads", "sweep_layers", "sweep_neurons"],
-    "interventions.paths": ["sweep_paths"],
-    "interventions.reading": ["activations", "direct_effects"],
-    "interventions.lens": ["logit_lens"],
-    "interventions.subspace": ["fit_subspace", "Subspace"],
-    "interventions.curve": ["ablation_curve"],
-    "interventions.joint": ["intervene", "ablate_sets", "score"],
-    "interventions.edges": ["edge_table", "attention_row"],
-    "circuits.attribution": ["attribute"],
-    "circuits.search": ["find_circuit"],
-    "circuits.circuit": ["Circuit"],
-    "boolean.functions.function": ["BooleanFunction"],
-    "boolean.normal_form.lnf": ["LNF"],
-    "boolean.training.runs": ["train"],
-    "boolean.analysis.descriptions": ["describe_heads"],
-    "boolean.analysis.explanation": ["explain"],
-    "boolean.analysis.usefulness": ["predict_usefulness"],
-    "boolean.analysis.redundancy": ["redundancy", "prune"],
-    "boolean.complexity.bounds": ["head_complexity"],
-    "boolean.complexity.certificate": ["Certificate"],
-    "language.tasks": ["tense_prompts"],
-    "language.induction": ["induction_scores"],
-    "language.classics": ["indirect_object_table", "three_name_table", "greater_than_table"],
-    "studies.function_ablation": ["ablate_function"],
-    "studies.model_ablation": ["ablate_model"],
-    "studies.circuit": ["circuit_study"],
-    "studies.probe.study": ["probe_study"],
-    "studies.tense.study": ["TenseStudy", "tense_study"],
-    "studies.atlas": ["atlas"],
-    "studies.saved": ["load"],
-}
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = list(_HOME_OF)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module 'lnf_lens' has no attribute {name!r}")
-    module = import_module(f"lnf_lens.{_HOME_OF[name]}")
-    return module if name == "hooks" else getattr(module, name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = [
+    "LNF",
+    "BooleanFunction",
+    "Certificate",
+    "Circuit",
+    "Job",
+    "LensError",
+    "Prompts",
+    "Subspace",
+    "TenseStudy",
+    "ablate_function",
+    "ablate_model",
+    "ablate_sets",
+    "ablation_curve",
+    "activations",
+    "atlas",
+    "attention_row",
+    "attribute",
+    "circuit_study",
+    "describe_heads",
+    "direct_effects",
+    "edge_table",
+    "explain",
+    "find_circuit",
+    "fit_subspace",
+    "greater_than_table",
+    "head_complexity",
+    "hooks",
+    "indirect_object_table",
+    "induction_scores",
+    "intervene",
+    "load",
+    "load_model",
+    "logit_lens",
+    "predict_usefulness",
+    "probe_study",
+    "prune",
+    "redundancy",
+    "score",
+    "sweep_heads",
+    "sweep_layers",
+    "sweep_neurons",
+    "sweep_paths",
+    "tense_prompts",
+    "tense_study",
+    "three_name_table",
+    "train",
+]

@@ -17,12 +17,11 @@ from lnf_lens.statistics import Sample
 from support.commands import ROOT
 
 
-def test_the_stub_and_the_lazy_loader_agree():
-    statements = ast.parse((ROOT / "lnf_lens/__init__.pyi").read_text(encoding="utf-8")).body
-    imports = [(each.module, alias) for each in statements if isinstance(each, ast.ImportFrom) for alias in each.names]
-    assert sorted(alias.asname for _, alias in imports) == sorted(ll.__all__)
-    for module, alias in imports:
-        assert getattr(ll, alias.asname) is getattr(import_module(module), alias.name)
+def test_every_lazy_import_is_public():
+    statements = ast.parse((ROOT / "lnf_lens/__init__.py").read_text(encoding="utf-8")).body
+    imports = [each for each in statements if isinstance(each, ast.ImportFrom)]
+    assert all(each.is_lazy for each in imports)
+    assert sorted(alias.name for each in imports for alias in each.names) == sorted(ll.__all__)
 
 
 def is_ours(thing):
@@ -76,8 +75,8 @@ def test_every_public_function_class_and_method_has_a_docstring():
 def test_the_docstrings_examples_run(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = pkgutil.walk_packages([str(ROOT / "lnf_lens" / package)], f"lnf_lens.{package}.")
-    # The examples of this module only illustrate: they show no output, and one needs the reader's own model.
-    names = [module.name for module in found if module.name != "lnf_lens.studies.ablation"]
+    # The ablations' examples only illustrate: they show no output, and one needs the reader's own model.
+    names = [module.name for module in found if not module.name.endswith("ablation")]
     results = [doctest.testmod(import_module(name), extraglobs={"ll": ll}) for name in names]
     assert sum(result.failed for result in results) == 0 and sum(result.attempted for result in results) > 0
 

@@ -47,7 +47,7 @@ def _drops(of: str, sets: list[Paths], worker: Worker, batch: Batch) -> dict[str
     scores = runs.suffix.score(worker.metric, Logits.joined(logits), runs.clean_logits)
     drops = worker.metric.sign * (scores[:, :1] - scores[:, 1:])
     column_of_set = np.concatenate(by_layer).argsort()
-    return {"drops": drops[:, column_of_set]}
+    return {"drops": drops[:, torch.from_numpy(column_of_set)]}
 
 
 def _layers(worker: Worker, of: str, parts: Paths) -> Paths:

@@ -68,7 +68,7 @@ class PairedRuns:
         run_of_member = np.repeat(np.arange(len(sets)), list(map(len, sets)))
         # A weight of −1 takes the sender's change back out of the receiver's stream.
         weights = torch.zeros(len(sets), len(paths))
-        weights[run_of_member, members] = -1
+        weights[torch.from_numpy(run_of_member), torch.from_numpy(members)] = -1
         wirings = {(wiring.stage.kind, wiring.stage.layer): wiring for wiring in wire(self._graph, paths)}
         entered_layers = [layer for (_, layer), wiring in wirings.items() if len(wiring.paths)]
         first_layer = min(entered_layers, default=self._graph.n_layers)

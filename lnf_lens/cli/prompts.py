@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -31,7 +31,7 @@ Bos = Annotated[bool | None, Option("--bos/--no-bos", help="Start with BOS. Defa
 Verbatim = Annotated[bool | None, Option("--verbatim", help="Join prompt and answer exactly as typed.")]
 
 # Files are read at once, so that a bad one is refused before a model loads. This then takes the model.
-ForModel: TypeAlias = Callable[[Any], "ll.Prompts"]
+type ForModel = Callable[[Any], "ll.Prompts"]
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,5 @@ def _template_value(text: str) -> Any:
     """JSON where it is JSON, and otherwise text. As text, `False` would count as true in a template."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text

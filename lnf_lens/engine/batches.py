@@ -141,7 +141,7 @@ def _example_bytes(
 
 def _pair_labels(prompts: Prompts) -> Int[np.ndarray, " example"]:
     """Numbers that are equal for the two halves of a minimal pair."""
-    lesser = np.array(list(map(min, prompts.keys, prompts.paired().keys)), dtype=object)
+    lesser = np.array(list(map(min, prompts.keys, prompts.paired().keys, strict=True)), dtype=object)
     return pd.factorize(lesser)[0]
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 from jaxtyping import Float
 from torch import Tensor
@@ -160,8 +160,8 @@ _BUILT_IN = [
 ]
 NAMED = {metric.name: metric for metric in _BUILT_IN}
 
-MetricLike: TypeAlias = str | Metric | Callable[..., Tensor]
-Metrics: TypeAlias = MetricLike | Iterable[MetricLike] | None
+type MetricLike = str | Metric | Callable[..., Tensor]
+type Metrics = MetricLike | Iterable[MetricLike] | None
 
 
 def choose_metrics(prompts: Prompts, metric: Metrics) -> tuple[Metric, ...]:

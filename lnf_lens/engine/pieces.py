@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 from accelerate.utils.memory import clear_device_cache
@@ -13,7 +12,6 @@ from lnf_lens.jobs.store import Arrays
 from lnf_lens.models.adapter import Adapter
 from lnf_lens.models.devices import OutOfMemory, free_bytes, memory_for
 
-Result = TypeVar("Result")
 Join = Callable[[list[np.ndarray]], np.ndarray]
 WAY_OUT = "free some memory, or use shorter prompts, narrower weights or a larger device"
 # The rest is for what the estimates leave out, and for the gaps between tensors.
@@ -26,7 +24,7 @@ def room(adapter: Adapter) -> int:
     return int(_USABLE_SHARE * min(map(free_bytes, devices)))
 
 
-def in_pieces(work: Callable[[Batch], Result], batch: Batch, adapter: Adapter) -> list[Result]:
+def in_pieces[Result](work: Callable[[Batch], Result], batch: Batch, adapter: Adapter) -> list[Result]:
     """`work` of consecutive pieces of the batch: as few as the free memory allows, and halved if it still runs out."""
     results, rows = [], batch.rows
     most = max(1, room(adapter) // batch.example_bytes) if batch.example_bytes else len(rows)

@@ -9,7 +9,7 @@ it acts at its named `position` only, unless `every_step=True`. Gradients flow t
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from lnf_lens.prompts.prompts import Prompts
 
 __all__ = ["add", "edge", "keep_only", "mean", "patch", "transform", "zero"]
 
-Heads: TypeAlias = Iterable[Head] | None
+type Heads = Iterable[Head] | None
 
 
 class Options(TypedDict, total=False):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -19,10 +19,10 @@ from lnf_lens.models.adapter import Adapter, Hook
 from lnf_lens.prompts.positions import FromEnd, Position
 from lnf_lens.prompts.prompts import Prompts
 
-Names: TypeAlias = str | Sequence[str]
-Positions: TypeAlias = Position | Sequence[Position]
-Layers: TypeAlias = int | Iterable[int] | None
-Units: TypeAlias = tuple[int, ...] | None
+type Names = str | Sequence[str]
+type Positions = Position | Sequence[Position]
+type Layers = int | Iterable[int] | None
+type Units = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import product
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 from lnf_lens.engine.additive import check_additive
 from lnf_lens.engine.changes import Add
@@ -30,8 +30,8 @@ from lnf_lens.models.adapter import Adapter, Hook, Model
 from lnf_lens.prompts.positions import Position
 from lnf_lens.prompts.prompts import Prompts
 
-Part: TypeAlias = str | Head
-Parts: TypeAlias = Part | Sequence[Part]
+type Part = str | Head
+type Parts = Part | Sequence[Part]
 
 
 def sweep_paths(

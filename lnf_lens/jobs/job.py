@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lnf_lens import limits
 from lnf_lens.digest import digest
@@ -15,8 +15,6 @@ from lnf_lens.jobs.outputs import usual_outputs
 from lnf_lens.jobs.store import Arrays, write_atomically
 from lnf_lens.paths import expanded
 from lnf_lens.progress import progress_bar
-
-Shard = TypeVar("Shard")
 
 
 class Job:
@@ -94,7 +92,7 @@ class Job:
         if self._claimed:
             self._claimed.note(**facts)
 
-    def map(
+    def map[Shard](
         self,
         label: str,
         work: Callable[[Shard], Arrays],
@@ -110,7 +108,7 @@ class Job:
         results = dict(self.each(label, work, shards, key, proves))
         return [results[number] for number in range(len(shards))]
 
-    def each(
+    def each[Shard](
         self,
         label: str,
         work: Callable[[Shard], Arrays],
@@ -133,7 +131,7 @@ class Job:
                 bar.update()
                 yield number, arrays
 
-    def _run(self, work: Callable[[Shard], Arrays], shards: dict[int, Shard]) -> Iterator[tuple[int, Arrays]]:
+    def _run[Shard](self, work: Callable[[Shard], Arrays], shards: dict[int, Shard]) -> Iterator[tuple[int, Arrays]]:
         if shards and self._client is None and self._stack is not None:
             if self._workers:
                 self._client = self._stack.enter_context(cluster.local_client(self._workers))

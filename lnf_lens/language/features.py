@@ -48,7 +48,7 @@ def feature_prompts(model: Model, feature: str, seed: int = 0) -> Prompts:
         worked = [_number_pair(lemma, agent, patient) for (lemma, patient), agent in shown]
         pairs = [_number_pair(lemma, someone(), patient) for lemma, patient in lexicon.VERBS]
     else:
-        worked = list(map(_voice_pair, lexicon.EXAMPLE_PERSON_VERBS, lexicon.EXAMPLE_SUBJECTS))
+        worked = list(map(_voice_pair, lexicon.EXAMPLE_PERSON_VERBS, lexicon.EXAMPLE_SUBJECTS, strict=False))
         pairs = [_voice_pair(lemma, someone()) for lemma in lexicon.PERSON_VERBS]
     distinct = list({pair.verb: pair for pair in pairs if len(set(pair.source.forms)) == 2}.values())
     drawn = [(distinct[k], version) for k in random.permutation(len(distinct)) for version in TENSES]

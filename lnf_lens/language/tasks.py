@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,7 @@ _REQUESTS = {
 _DRAWS_PER_EXAMPLE, _EXTRA_DRAWS = 8, 64
 _WORKED_EXAMPLES = 4
 _NEXT_WORD_OR_MARK = re.compile(rf"\s*(?:{WORD.pattern}|\d+|\S)")
-Sentences: TypeAlias = str | Path | pd.DataFrame | None
+type Sentences = str | Path | pd.DataFrame | None
 Example = tuple[Pair, str]
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -20,12 +20,11 @@ if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
     from transformer_lens.model_bridge import TransformerBridge
 
-    Model: TypeAlias = HookedTransformer | TransformerBridge
+    type Model = HookedTransformer | TransformerBridge
 else:
     # Importing TransformerLens takes seconds, which those who only read a saved result shouldn't wait.
     Model = Any
 
-Found = TypeVar("Found")
 Hook = tuple[str, Callable[..., Any]]
 # Takes a block's new keys and values, [batch, head, pos, d_head], and returns all that its queries may attend to.
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -74,7 +73,7 @@ class Adapter(ABC):
     def has_experts(self) -> bool:
         return bool(getattr(self.model.cfg, "num_experts", None))
 
-    def examined(self, examine: Callable[["Adapter"], Found]) -> Found | None:
+    def examined[Found](self, examine: Callable[["Adapter"], Found]) -> Found | None:
         """What `examine` finds out about the model's form. None if the user's hooks are in the way."""
         return None if self.has_own_hooks else examine(self)
 

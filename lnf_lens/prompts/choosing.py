@@ -1,7 +1,6 @@
 """The examples that a user chose, by number or by mask."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lnf_lens.errors import LensError, check_range
 
-Rows: TypeAlias = Sequence[int] | np.ndarray | Tensor | pd.Series
+type Rows = Sequence[int] | np.ndarray | Tensor | pd.Series
 
 
 def row_numbers(rows: Rows, count: int) -> Int[Tensor, " chosen"]:

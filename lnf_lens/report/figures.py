@@ -15,7 +15,7 @@ from plotly.subplots import make_subplots
 
 from lnf_lens.report.display import visible
 
-Figure: TypeAlias = go.Figure
+Figure: TypeAlias = go.Figure  # noqa: UP040 (it is called too)
 _COLOURS = qualitative.D3
 _TEMPLATE = "plotly_white"
 # A label's width and height, as shares of the plot's.

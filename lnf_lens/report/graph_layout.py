@@ -1,7 +1,7 @@
 """Where the boxes and curves of a layered graph go. Lengths are in pixels, and y points up."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -11,8 +11,8 @@ _SLOT = 76
 _ROW = 40
 _LEAST_WIDTH = 760
 
-Point: TypeAlias = Float[np.ndarray, "2"]
-Points: TypeAlias = Float[np.ndarray, "point 2"]
+type Point = Float[np.ndarray, "2"]
+type Points = Float[np.ndarray, "point 2"]
 
 
 class Node(NamedTuple):

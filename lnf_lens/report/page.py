@@ -1,7 +1,6 @@
 """A report: one HTML file that opens offline."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import jinja2
 import pandas as pd
@@ -14,7 +13,7 @@ from lnf_lens.report.glossary import Glossary
 from lnf_lens.report.opening import WhatWasRun
 from lnf_lens.report.tables import for_readers
 
-Evidence: TypeAlias = Figure | pd.DataFrame | str
+type Evidence = Figure | pd.DataFrame | str
 _FOLDED_FROM_ROWS = 13
 _MOST_ROWS = 300
 

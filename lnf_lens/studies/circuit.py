@@ -75,7 +75,7 @@ def circuit_study(
             _answers(circuit, chosen.name),
         )
         command = python_call("circuit_study", "model", "prompts", metric=chosen.name, **options)
-        marked = circuit.positions or []
+        marked = circuit.positions or ()
         layers = list(range(engine.adapter.n_layers))
         study = study.opened_with(what_was_run(model, prompts, layers, command, marked, Score=chosen.name), engine.job)
         engine.job.write(CIRCUIT_FILE, circuit.encode)

@@ -66,7 +66,7 @@ def _written_items(text: str, among_lists: bool) -> list[str] | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             items = [_written_item(item["wrapped"] or item["bare"]) for item in _ITEM.finditer(text)]
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return None
     return sorted(items) if is_set else items
 

@@ -209,7 +209,7 @@ def workers(gpus):
 def failure_of(check):
     try:
         check()
-    except (Exception, pytest.fail.Exception):
+    except Exception, pytest.fail.Exception:
         return traceback.format_exc()
     return None
 

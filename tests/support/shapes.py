@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from types import FunctionType
-from typing import get_args
+from typing import TypeAliasType, get_args
 
 import jaxtyping
 from beartype import BeartypeConf
@@ -25,6 +25,8 @@ def enforce(package):
 
 
 def has_shape(hint):
+    if isinstance(hint, TypeAliasType):
+        return has_shape(hint.__value__)
     is_array = isinstance(hint, type) and issubclass(hint, AbstractArray)
     return is_array or any(map(has_shape, get_args(hint)))
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from itertools import combinations, product
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -20,9 +20,8 @@ from lnf_lens.boolean.functions.cube import input_label
 from lnf_lens.boolean.functions.function import BooleanFunction
 from lnf_lens.boolean.linear_program import solve
 
-Result = TypeVar("Result")
 # Yields after each linear program, so that the caller can do other work between them. Returns None on failure.
-Steps = Generator[None, None, Result | None]
+type Steps[Result] = Generator[None, None, Result | None]
 Proof = dict[str, Any]
 Generators = Int[np.ndarray, "generator y"]
 

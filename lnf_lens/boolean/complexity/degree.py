@@ -52,7 +52,7 @@ def find_witness_by_restriction(signs: Float[np.ndarray, " input"], degree: int,
         if time.monotonic() > deadline or monomial_count * 2**free > _LARGEST:
             return None
         # A random subcube: shuffle the bits, and fix all but the last `free` of them.
-        shuffled = grid.transpose(random.permutation(bits))
+        shuffled = grid.transpose(random.permutation(bits).tolist())
         fixed_values = random.integers(2, size=bits - free)
         inputs = shuffled[tuple(fixed_values)].ravel()
         if witness := find_witness(signs[inputs], degree, deadline - time.monotonic()):

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int8
@@ -18,7 +18,7 @@ from lnf_lens.errors import LensError, check_choice, check_range
 if TYPE_CHECKING:
     import pandas as pd
 
-Table: TypeAlias = Sequence[int | float | np.bool_ | np.number] | np.ndarray
+type Table = Sequence[int | float | np.bool_ | np.number] | np.ndarray
 _FAMILY = re.compile(r"([a-z][a-z_\- ]*)((?:\s*[:,]\s*[0-9]{1,18})+)")
 _MASK = re.compile(r"0x([0-9a-f][0-9a-f_ ]*)")
 _NEGATED = re.compile(r"(.*\S)\swith\s+((?:[~!]x[0-9]+[\s,]*)+)", re.IGNORECASE | re.DOTALL)

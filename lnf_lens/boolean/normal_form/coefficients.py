@@ -101,7 +101,7 @@ def as_text(value: float, log10_scale: float) -> str:
 def wide_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """A `coefficient_frame` for reading: a row a head, with its numbers as text."""
     names = coefficient_names(frame)
-    texts = list(map(as_text, frame["value"], frame["log10_scale"]))
+    texts = list(map(as_text, frame["value"], frame["log10_scale"], strict=True))
     keys = [name for name in ("seed", "head") if name in frame]
     wide = frame.assign(name=names, text=texts).pivot(index=keys, columns="name", values="text")
     # Pivoting sorts the columns by name.

@@ -9,7 +9,7 @@ stores each token's logit and value, and the coefficients are views of those.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,7 @@ from lnf_lens.report.display import table_html, table_text
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
 
-Coefficients: TypeAlias = Tensor | np.ndarray | np.number | pd.DataFrame | pd.Series | Sequence | int | float
+type Coefficients = Tensor | np.ndarray | np.number | pd.DataFrame | pd.Series | Sequence | int | float
 Inputs = Tensor | np.ndarray | Sequence[Sequence[int]] | None
 _BLOCK = 2**15
 # A notebook shows the formulas of this many heads.
