@@ -160,7 +160,7 @@ class Engine:
         # Without a folder or workers, each batch's sums are added at once, and never all held.
         if not self.job.folder and not self.job.distributed:
             task = partial(_add_into, totals, task)
-        for shard in engine._shards(label, task, partial(np.sum, axis=0), key, ()):
+        for shard in engine._shards(label, task, _summed, key, ()):
             _add_into(totals, lambda arrays: {name: torch.tensor(array) for name, array in arrays.items()}, shard)
         return totals
 
@@ -293,6 +293,10 @@ def _check_fit(adapter: Adapter, prompts: Prompts) -> None:
 
 def _positions_that_some_lack(variant: Sequence[Edit]) -> set[FromEnd]:
     return {tap.position for edit in variant for tap in edit.taps() if isinstance(tap.position, FromEnd)}
+
+
+def _summed(pieces: list[np.ndarray]) -> np.ndarray:
+    return np.stack(pieces).sum(0)
 
 
 def _add_into(totals: dict[str, Tensor], task: Callable[[Any], dict[str, Tensor]], batch: Any) -> dict[str, Tensor]:

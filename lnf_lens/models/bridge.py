@@ -16,7 +16,7 @@ from transformer_lens.model_bridge.generalized_components import MoEBridge
 
 from lnf_lens.digest import digest
 from lnf_lens.errors import LensError
-from lnf_lens.models.adapter import Adapter, Extend, Found, Model
+from lnf_lens.models.adapter import Adapter, Extend, Model
 from lnf_lens.models.block_calls import BlockCalls, sliding_window
 from lnf_lens.models.block_proof import proved_calls
 from lnf_lens.models.devices import memory_for
@@ -88,7 +88,7 @@ class BridgeAdapter(Adapter):
     def saw_tokens(self, activation: Tensor, tokens: Int[Tensor, "batch pos"]) -> bool:
         return torch.equal(activation.cpu(), tokens)
 
-    def examined(self, examine: Callable[[Adapter], Found]) -> Found | None:
+    def examined[Found](self, examine: Callable[[Adapter], Found]) -> Found | None:
         """Once for each model, and again when its modules, precision or configuration change."""
         switches = {name: value for name, value in vars(self.model.cfg).items() if name.startswith("use_")}
         form = (

@@ -1,16 +1,18 @@
 """Holds every function and dataclass of the package to its jaxtyping annotations, for as long as the tests run.
 
 jaxtyping's own decorator checks every argument before the call. That slows functions that take no array, and hides the
-`LensError` that bad input should get. So its import hook applies `checked` instead.
+`LensError` that bad input should get. Its import hook fails on Python 3.15. So a hook of ours applies `checked`.
 """
 
+import ast
 import dataclasses
 import functools
 import inspect
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import FunctionType
 from typing import TypeAliasType, get_args
 
-import jaxtyping
 from beartype import BeartypeConf
 from beartype.door import is_bearable
 from jaxtyping import AbstractArray, jaxtyped
@@ -20,8 +22,34 @@ INT_IS_A_FLOAT = BeartypeConf(is_pep484_tower=True)
 
 def enforce(package):
     """Call this before the package's modules are imported."""
-    jaxtyping.jaxtyped = lambda typechecker: checked
-    jaxtyping.install_import_hook(package, None)
+
+    class Finder:
+        @staticmethod
+        def find_spec(name, path, target=None):
+            spec = PathFinder.find_spec(name, path) if name.startswith(f"{package}.") else None
+            if spec:
+                spec.loader = CheckingLoader(name, spec.origin)
+            return spec
+
+    sys.meta_path.insert(0, Finder)
+
+
+class CheckingLoader(SourceFileLoader):
+    """Decorates each function and class with `checked`. It neither reads nor writes cached bytecode."""
+
+    def get_code(self, name):
+        tree = ast.parse(self.get_source(name))
+        for node in list(ast.walk(tree)):
+            decorator = ast.Name("__checked__", ast.Load())
+            if isinstance(node, ast.FunctionDef):
+                node.decorator_list.append(ast.copy_location(decorator, node))
+            elif isinstance(node, ast.ClassDef):
+                node.decorator_list.insert(0, ast.copy_location(decorator, node))
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module):
+        module.__checked__ = checked
+        super().exec_module(module)
 
 
 def has_shape(hint):
