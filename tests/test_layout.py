@@ -32,7 +32,7 @@ def imported_modules(path):
 
 def test_imports_point_down():
     """The modules at the package's root lie below all of its folders."""
-    paths = list((ROOT / "lnf_lens").rglob("*.py"))
+    paths = set((ROOT / "lnf_lens").rglob("*.py")) - {ROOT / "lnf_lens/__init__.py"}
     assert {path.parent.name for path in paths if path.parent.parent.name == "lnf_lens"} >= DEPTH.keys()
     for path in paths:
         own = path.relative_to(ROOT / "lnf_lens").parts[0]

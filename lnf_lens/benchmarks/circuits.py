@@ -133,6 +133,6 @@ def _largest(circuit: Circuit, count: int) -> Circuit:
 def _cmd(model: Model, prompts: Prompts, circuit: Circuit, of_size: Callable[[int], Circuit]) -> float:
     """MIB's area between the metric recovered and 1, over the share of the paths that are kept."""
     assert circuit.search is not None
-    sizes = (_MIB_SHARES * circuit.search.graph.path_count).astype(int).tolist()
+    sizes = (_MIB_SHARES * circuit.search.graph.path_count).astype(int).clip(min=1).tolist()
     recovered = pd.Series([of_size(size).evaluate(model, prompts).recovered for size in sizes])
     return float(np.trapezoid((1 - recovered).abs(), _MIB_SHARES))

@@ -281,4 +281,6 @@ class Effects(Shown):
 def _first_of_each(ranked: pd.DataFrame, labels: list[str], count: int) -> pd.DataFrame:
     if not labels:
         return ranked.head(count)
-    return ranked.groupby(labels).head(count).sort_values(labels, kind="stable")
+    # Positions can be names and numbers together, which `groupby` can order and `sort_values` can't.
+    first = ranked.groupby(labels).head(count)
+    return first.iloc[first.groupby(labels).ngroup().argsort(kind="stable")]

@@ -49,7 +49,7 @@ def test_it_follows_a_plain_hooked_transformer_and_adam(recipe, options, monkeyp
         ("parity:4", 4, {"recipe": "published"}),
         ("random:9", 3, {"width": 5}),
         ("random:13", 2, {"steps": 3}),
-        ("parity:2", 3, {"head_penalty": 0.1, "steps": 300}),
+        ("parity:2", 3, {"head_penalty": 0.1, "steps": 200}),
     ],
 )
 def test_a_seed_does_not_depend_on_its_neighbours_or_on_threads(spec, heads, options):

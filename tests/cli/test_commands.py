@@ -51,7 +51,7 @@ def test_a_language_model_with_built_in_prompts(lm, tiny_folder):
 
 def test_certify_then_verify(capsys):
     assert run("certify", "x1 ^ x2 & x3", "--out", "f.json") == run("verify", "f.json") == 0
-    assert capsys.readouterr().out.endswith("valid: H* = 2\n")
+    assert capsys.readouterr().out.endswith("valid: H* = 2\nfor the 3-bit function with the truth table 00011110\n")
     assert run("certify", "x1 ^ x2 & x3", "--budget", 0, "--out", "f.json") == 0
     certificate = json.loads(Path("f.json").read_text())
     assert (certificate["lower"], certificate["upper"]) == (2, 2)

@@ -39,13 +39,13 @@ def test_a_ratio_is_undefined_where_its_denominator_may_be_zero():
     assert np.isnan([ratio[1], low[1], high[1]]).all()
 
 
-def test_only_real_effects_get_stars(tmp_path):
+def test_only_real_effects_get_gold_stars(tmp_path):
     drops = np.random.default_rng(0).normal([1, -0.5, 0, 0], [0.3, 0.3, 30, 0.3], size=(40, 4))
     variants = pd.DataFrame({"metric": "logprob", "mode": "zero", "component": "head", "layer": 0, "head": range(4)})
     effects = Effects(variants, pd.DataFrame(index=range(40)), drops, 0 * drops)
     assert effects.summary()["drop"].abs().idxmax() == 2
     heatmap, stars = effects.plot(top=4).data
-    assert list(stars.x) == ["0", "1"]
+    assert list(stars.marker.color) == ["gold", "gold", "white", "white"]
     assert heatmap.zmin == -heatmap.zmax
     assert (heatmap.colorscale[0][1], heatmap.colorscale[-1][1]) == ("rgb(5,48,97)", "rgb(103,0,31)")
     effects.save(tmp_path / "e")

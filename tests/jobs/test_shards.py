@@ -1,7 +1,9 @@
 """A saved shard is believed only if it is the one that would be computed."""
 
+import json
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +98,14 @@ def test_format_1_training_shards_are_recomputed(tmp_path):
     place = shutil.copytree(FORMAT_1 / "ablate", tmp_path / "ablate")
     (shard,) = shard_files(place)
     before = snapshot(place)[shard]
-    ll.ablate_function("x1 ^ x2", 3, 2, ["zero", "mean"], job=ll.Job(place))
+    rerun = partial(ll.ablate_function, "x1 ^ x2", 3, 2, ["zero", "mean"], attention_rate=0.003, ladder=0.0)
+    with pytest.raises(ll.LensError, match="differs in head_penalty, ladder"):
+        rerun(job=ll.Job(place))
+    # Even under the same settings, a shard with no checksum is not trusted.
+    saved = json.loads((place / "run.json").read_text())
+    saved["settings"] |= {"head_penalty": 0.0, "ladder": 0.0}
+    (place / "run.json").write_text(json.dumps(saved))
+    rerun(job=ll.Job(place))
     assert snapshot(place)[shard] != before
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import itertools
 import runpy
 import sys
 from functools import partial
@@ -79,6 +80,9 @@ def small(monkeypatch, tmp_path):
     patch(large, SHAPES={"tiny": SHAPE})
     patch(gpu, SHAPES={"tiny": SHAPE}, measure_shape=lambda shape, *_, real=gpu.measure_shape: real(shape, "cpu", 2))
     patch(everything, _SCALES=(1, 1), _PROMPTS=8, _SEEDS=2, _BITS=5, _CLASSES=10)
+    # Its second column would repeat the first.
+    is_first_column = itertools.cycle([True, False])
+    patch(everything, seconds=lambda work, real=everything.seconds: real(work) if next(is_first_column) else 1.0)
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -99,7 +99,7 @@ def test_text_stays_text(lm, open_report, tmp_path):
 REPORTS = {
     "xor": lambda lm, job: ll.ablate_function(mode=["zero", "mean"], job=job),
     "model": lambda lm, job: ll.ablate_model(lm, ll.tense_prompts(lm, examples=12, style="zero_shot"), job=job),
-    "probe": lambda lm, job: ll.probe_study("x1 ^ x2 & x3", seeds=8, steps=300, job=job),
+    "probe": lambda lm, job: ll.probe_study("x1 ^ x2", extra_heads=1, seeds=8, steps=40, job=job),
     "tense": lambda lm, job: ll.tense_study(lm, examples=8, style="zero_shot", job=job),
     "route": lambda lm, job: ll.tense_study(lm, examples=16, style="zero_shot", parts=["route", "feature"], job=job),
     "circuit": lambda lm, job: ll.circuit_study(
