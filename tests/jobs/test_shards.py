@@ -16,7 +16,7 @@ from lnf_lens.boolean.training import runs
 from lnf_lens.digest import digest
 from lnf_lens.jobs import folder, record
 from lnf_lens.jobs.store import encode_arrays, load_arrays
-from support.commands import ROOT, snapshot
+from support.commands import ROOT
 
 FORMAT_1 = ROOT / "tests/saved/v1"
 
@@ -97,7 +97,6 @@ def test_training_on_another_device_is_another_run(tmp_path, monkeypatch):
 def test_format_1_training_shards_are_recomputed(tmp_path):
     place = shutil.copytree(FORMAT_1 / "ablate", tmp_path / "ablate")
     (shard,) = shard_files(place)
-    before = snapshot(place)[shard]
     rerun = partial(ll.ablate_function, "x1 ^ x2", 3, 2, ["zero", "mean"], attention_rate=0.003, ladder=0.0)
     with pytest.raises(ll.LensError, match="differs in head_penalty, ladder"):
         rerun(job=ll.Job(place))
@@ -106,7 +105,7 @@ def test_format_1_training_shards_are_recomputed(tmp_path):
     saved["settings"] |= {"head_penalty": 0.0, "ladder": 0.0}
     (place / "run.json").write_text(json.dumps(saved))
     rerun(job=ll.Job(place))
-    assert snapshot(place)[shard] != before
+    assert set(shard_files(place)) - {shard}
 
 
 @pytest.mark.parametrize("name", ["code", "lower", "upper", "heads", "witness", "spare head"])
