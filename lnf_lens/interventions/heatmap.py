@@ -8,12 +8,10 @@ import pandas as pd
 from lnf_lens.engine.edits import WHOLE_LAYER
 from lnf_lens.report import figures
 
-
-def heatmap_caption(top: int) -> str:
-    return (
-        f"Each cell is a mean drop: red parts support the answer, and blue ones work against it. Stars mark the {top} "
-        "largest: gold where the effect can be told from zero, and hollow where it can't."
-    )
+HEATMAP_CAPTION = (
+    "Each cell is a mean drop: red parts support the answer, and blue ones work against it. Stars mark the largest: "
+    "gold where the effect can be told from zero, and hollow where it can't."
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,9 @@ from lnf_lens.report.display import visible
 
 Figure: TypeAlias = go.Figure  # noqa: UP040 (it is called too)
 _COLOURS = qualitative.D3
+# Groups that several figures of one report share.
+_FIXED_COLOURS = dict.fromkeys(("needed", "trained"), _COLOURS[0]) | {"redundant": _COLOURS[1]}
+_FIXED_COLOURS |= dict.fromkeys(("control", "untrained"), "#999")
 _TEMPLATE = "plotly_white"
 # A label's width and height, as shares of the plot's.
 _LABEL_SIZE = (0.08, 0.07)
@@ -98,7 +101,8 @@ def _express(
         frame = frame.dropna(subset=colour)
         # As text, numbers too get a colour each, and not a scale.
         frame = frame.assign(_trace=[literal(value) for value in frame[colour]])
-        options["color"] = "_trace"
+        fixed = {name: shade for name, shade in _FIXED_COLOURS.items() if name in set(frame["_trace"])}
+        options |= {"color": "_trace", "color_discrete_map": fixed}
     if draw in (px.line, px.bar) and "low" in frame:
         frame = frame.assign(_above=frame["high"] - frame[y], _below=frame[y] - frame["low"])
         options |= {"error_y": "_above", "error_y_minus": "_below"}
@@ -143,6 +147,13 @@ def scatter(
     return _styled(figure, xaxis_title=x_label, yaxis_title=y_label)
 
 
+def with_diagonal(figure: Figure) -> Figure:
+    """A scatter plot, with a dotted line where its two axes are equal."""
+    across = np.concatenate([trace.x for trace in figure.data] or [[0]])
+    ends = {"x0": across.min(), "y0": across.min(), "x1": across.max(), "y1": across.max()}
+    return figure.add_shape(type="line", **ends, line={"dash": "dot", "color": "grey", "width": 1}, layer="below")
+
+
 def _outermost(points: Float[np.ndarray, "point 2"]) -> list[int]:
     scaled = (points - np.median(points, axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-30)
     farthest_first = np.argsort(-np.abs(scaled).max(1))
@@ -163,7 +174,7 @@ def histograms(frame: pd.DataFrame, x: str, label: str, counted: str, colour: st
 def token_bars(frame: pd.DataFrame, rows: dict[str, str], title: str) -> Figure:
     """A row of bars over the column `token` for each column in `rows`. The source's tokens are gold."""
     figure = make_subplots(len(rows), 1, shared_xaxes=True, vertical_spacing=0.06)
-    places, ticks = np.arange(len(frame)), frame["token"].map(literal)
+    places, ticks = np.arange(len(frame)), frame["index"].astype(str) + " " + frame["token"].map(literal)
     colours = np.where(frame["position"].str.contains(r"\bsource\b"), "goldenrod", _COLOURS[0])
     hover = ticks + " " + frame["position"].map(literal)
     for row, (column, label) in enumerate(rows.items(), 1):

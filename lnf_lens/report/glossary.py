@@ -13,7 +13,12 @@ class Term(NamedTuple):
 
 
 TERMS = (
-    Term("[low, high]", r"\d%? \[[-−\d]|95% low", "a 95% interval. In a figure it is a whisker."),
+    Term(
+        "[low, high]",
+        r"\d%? \[[-−\d]|95% low",
+        "a 95% interval, drawn as a whisker. It doesn't allow for testing many parts, "
+        "so one that excludes 0 can still be unsure.",
+    ),
     Term("L8H6, MLP3", r"\bL\d+H\d|\bMLP\d", "head 6 of layer 8, and the MLP of layer 3. All count from 0."),
     Term("x1, x2", r"\bx[12]\b", "the input bits. ^ is exclusive or, & is and, | is or, and ~ is not."),
     Term(
@@ -34,6 +39,36 @@ TERMS = (
         "the exact formula (A·x + b)/(C·x + d) for what a head adds to the score on the input x. The model says 1 "
         "where the score is positive.",
     ),
+    Term(
+        "control",
+        r"\bcontrols?\b.*\b(recipe|heads)|recipe.*\bcontrols?\b",
+        "a model with untrained attention, whose values are fitted so that it computes the function too.",
+    ),
+    Term(
+        "gate, decision list",
+        r"\bgates?\b|decision list",
+        "a head that switches: to one value if any of some bits is active, or to that of the strongest active bit.",
+    ),
+    Term(
+        "veto",
+        r"\bveto",
+        "a head vetoes the inputs, such as 11, on which it alone pushes the model off its usual answer.",
+    ),
+    Term(
+        "curvature, slope",
+        r"curvature",
+        "how much a head's output depends on both bits together, and on one bit alone.",
+    ),
+    Term("hooks", r"\bhooks\b", "edits made inside the real model while it runs."),
+    Term(
+        "fast sweep",
+        r"fast sweep",
+        "it recomputes only what an edit can change, and is checked against whole forward passes.",
+    ),
+    Term("restoring", r"\brestor", "running the twin prompt, with one part's output taken from the prompt itself."),
+    Term("knockout", r"knockout", "removing what a head takes in from one token."),
+    Term("rotated coordinates", r"rotated coordinate", "the same activations along random axes."),
+    Term("same-verb task", r"same.verb task", "prompts whose paraphrase repeats the source's verb, in the same voice."),
     Term("foil", r"\bfoils?\b", "the wrong answer that the right one is compared with."),
     Term(
         "logit_diff, logit difference",
@@ -65,7 +100,11 @@ TERMS = (
         "replacing this head alone by its mean gets some input wrong. The others are spare, or redundant.",
     ),
     Term("residual stream", r"\bstream\b|\bresid\b", "the vector at each token that every layer reads and adds to."),
-    Term("edge", r"\bedges?\b", "what a head takes in from one token, here the source."),
+    Term(
+        "edge",
+        r"\bedges?\b",
+        "what a head takes in from some tokens: here the source verb, or the words marked source.",
+    ),
     Term(
         "Edge/Full",
         r"edge/full",
@@ -77,7 +116,11 @@ TERMS = (
         r"frac.norm",
         "the length of what the head writes through that edge, over the length of all that it writes.",
     ),
-    Term("source", r"source verb|source's", "the sentence that the model is asked to paraphrase."),
+    Term(
+        "source",
+        r"source verb|source's tense",
+        "the sentence that the model is asked to paraphrase. In a figure, its verb.",
+    ),
     Term(
         "fixed prefix", r"fixed prefix", "the paraphrase's first words, which we supply, so that the verb comes next."
     ),
@@ -102,9 +145,10 @@ TERMS = (
         "the link from what one part writes to what a later part reads: a head's query (q), key (k) or value (v), an "
         "MLP, or the logits.",
     ),
+    Term("kl", r"(?-i:\bkl\b)", "how far an edit moves the model's prediction of the next token, in nats."),
     Term(
         "KL explained",
-        r"\bKL\b",
+        r"(?-i:\bKL\b)",
         "KL measures how far apart two predictions of the next token are. A circuit explains 100% if it predicts "
         "just as the whole model does, and 0% if as on the twin prompt.",
     ),

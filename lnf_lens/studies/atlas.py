@@ -135,7 +135,9 @@ class Atlas(Shown):
         'Head complexity on 2 bits'
         """
         finding, summary = self._preview()
-        chart = figures.captioned(self.plot(), "How many functions need each count of heads. A range is still open.")
+        chart = figures.captioned(
+            self.plot(), "How many functions need each count of heads, on a scale of powers of 10."
+        )
         sections = [Section("How many heads does each function need?", [finding], [chart, summary, _METHOD])]
         still_open = self._frame(self.arrays["lower"] < self.arrays["upper"])
         if len(still_open):

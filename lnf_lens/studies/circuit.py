@@ -32,8 +32,8 @@ GRAPH_CAPTION = (
     "answer, and blue works against it."
 )
 CURVE_CAPTION = (
-    "How much the circuit keeps as it grows. Each line is one ranking of the paths: the learned one, the first "
-    "estimates by size, or a random one. Higher and further left is better."
+    "How much the circuit keeps as it grows. Each line is one ranking of the paths: one learned by gradient "
+    "descent, the quick estimates by size, or a random one. Higher and further left is better."
 )
 _RECOVERED_CAPTION = "The same for the score. It can pass 1, where parts that work against the answer are left out."
 _SCATTER_CAPTION = (
@@ -116,7 +116,7 @@ def _sections(circuit: Circuit, metric: str) -> list[Section]:
                 _largest_paths(circuit, metric),
                 f"{same_sign:.0%} of the {len(measured):,} paths measured have an estimate of the right sign.",
             ],
-            [figures.captioned(scatter, _SCATTER_CAPTION), circuit.to_frame()],
+            [figures.captioned(figures.with_diagonal(scatter), _SCATTER_CAPTION), circuit.to_frame()],
         ),
         Section(
             "How many paths does it take?",

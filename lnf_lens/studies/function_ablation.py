@@ -39,7 +39,8 @@ _MOST_SUBSET_VALUES = 2**26
 # Beyond so many inputs × heads, the test of the formulas would take longer than the sweep.
 _MOST_EXPLAINED_VALUES = 2**14
 _WHAT_NEEDED_MEANS = (
-    "A row is a seed. Stars mark the heads that are needed. A needed head's mean drop can be small or negative, since "
+    "A row is a seed, and a cell the mean drop under the mode in its title. Stars mark the needed heads. "
+    "A needed head's mean drop can be small or negative, since "
     "it helps on some inputs and hinders on others."
 )
 
@@ -117,7 +118,11 @@ def _function_report(runs: Runs, effects: Effects, top: int | None) -> Ablation:
         findings.append(f"The normal form predicts every drop that the hooks measure to within {error:.1e}.")
         labels = ("drop predicted by the LNF (logits)", "drop measured by hooks (logits)")
         scatter = figures.scatter(heads.dropna(), "predicted_drop", "drop", *labels, colour="mode")
-        plots.append(figures.captioned(scatter, "A point a head. The formula is right if they lie on the diagonal."))
+        plots.append(
+            figures.captioned(
+                figures.with_diagonal(scatter), "A point a head. The formula is right if they lie on the diagonal."
+            )
+        )
     shown = heads.query("seed == @solved[0]").drop(columns=["layer", "clean", "intervened"])
     shown["measured_drop"] = shown.pop("drop")
     highlights = wide_frame(coefficients.query("seed == @solved[0]")).merge(shown)

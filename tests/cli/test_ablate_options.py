@@ -1,5 +1,6 @@
 """`lnf-lens ablate` with the named metrics, reference prompts and finer parts gives what the library gives."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +57,14 @@ def test_bad_options_give_one_line(options, cause, ablate, capsys):
     assert ablate(options) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
+
+
+def test_the_opening_is_true_under_restore_and_names_no_noise(lm):
+    prompts = ll.Prompts.from_frame(lm, tiny.frame())
+    restored = ll.ablate_model(lm, prompts, "restore").study
+    assert (
+        f"counterfactuals' mean logit_diff is {float(ll.score(lm, prompts.paired()).mean()):.3g}" in restored.answers[0]
+    )
+    alone = ll.ablate_model(lm, prompts.take([0]), "mean").study
+    assert "no part moves logit_diff by more than rounding" in alone.answers[1]
+    assert re.search(r"L\dH\d\D\d\.k", ll.ablate_model(lm, prompts, component="k").study.answers[1])

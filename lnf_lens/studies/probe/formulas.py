@@ -33,7 +33,10 @@ def formulas(by_recipe: dict[str, Runs], controls: dict[str, dict[int, LNF]]) ->
         rows += [(recipe, "control", seed, detail, None) for seed, detail in of_controls.items()]
         if explained:
             share = _first_try([each.detail for each in explained.values()], "run")
-            answers.append(f"Under the {recipe} recipe, short formulas for the heads compute the function in {share}.")
+            beside = f", and in {_first_try(list(of_controls.values()), 'control')}" if of_controls else ""
+            answers.append(
+                f"Under the {recipe} recipe, formulas for the heads compute the function in {share}{beside}."
+            )
             findings += _findings(recipe, explained, list(of_controls.values()))
     table = pd.DataFrame(rows, columns=["recipe", "source", "seed", "detail", "sentence"])
     counts = pd.crosstab([table["recipe"], table["source"]], table["detail"].map("runs that need {:.2%}".format))
@@ -82,8 +85,7 @@ def xor_condition(all_runs: list[tuple[str, Runs]]) -> Study:
     figure = figures.scatter(
         shown, "slope", "curvature", "larger summed slope (logits)", "curvature (logits)", colour="run"
     )
-    reach = float(table["slope"].max())
-    figure.add_shape(type="line", x0=0, y0=0, x1=reach, y1=reach, line={"dash": "dot", "color": "grey"})
+    figures.with_diagonal(figure)
     caption = "A point a run. Above the dotted line the heads' linear parts cancel, and their curvature gives XOR."
     section = Section("Why do these heads compute XOR?", [finding], [figures.captioned(figure, caption)])
     return Study("", [section], {"xor_condition": table})

@@ -46,7 +46,7 @@ def signature(heads: pd.DataFrame) -> Study:
         plots.append(figures.captioned(bars, "A signature is a trait whose needed bar stands clear of both others."))
         own = heads[heads["recipe"] == recipe].assign(weight=np.clip(heads["largest_weight"], -4, 12))
         label = f"a head's largest weight, as a power of 10 ({recipe} recipe)"
-        caption = "Right of 0 a head switches, and left of it a head adds. Weights beyond the ends are drawn at them."
+        caption = "Right of 0 a head can switch, and left of it a head adds. Weights beyond the ends are drawn at them."
         plots.append(figures.captioned(figures.histograms(own, "weight", label, "heads", "role"), caption))
     section = Section("Do needed heads have a signature?", findings, [_METHOD, *plots])
     answer = [f"Gates or decision lists are {'; '.join(answers)}."] if answers else []

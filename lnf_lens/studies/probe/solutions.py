@@ -33,7 +33,9 @@ def solution_types(heads: pd.DataFrame) -> Study:
         shown = part[part["type"].isin(part["type"].drop_duplicates().head(_PLOTTED_TYPES))]
         bars = figures.bars(shown, "type", "share", f"share of runs ({recipe} recipe)", "source")
         plots.append(
-            figures.captioned(bars, "The commonest types. Training favours one whose bar towers over the control's.")
+            figures.captioned(
+                bars, "The commonest types. Training would favour a type only if its bar stood far above the control's."
+            )
         )
     evidence = [WHAT_THE_KINDS_ARE, WHAT_A_CONTROL_IS, _METHOD, *plots, types]
     section = Section("At the fewest heads, do solutions recur?", findings or ["No run was solved."], evidence)

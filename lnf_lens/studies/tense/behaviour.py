@@ -45,6 +45,8 @@ def behaviour(setting: Setting) -> Study:
     answer = findings[0]
     if share[1] <= 0.5:
         answer = f"{answer.removesuffix('.')}, which is not clearly above chance."
+    elif len(judged) < len(generated) / 2:
+        answer = f"{answer.removesuffix('.')}, though only {len(judged)} of its own continuations are paraphrases."
     if share[2] < 0.5:
         findings.insert(0, "The model prefers the other tense more often than not, so read what follows with care.")
     elif share[1] <= 0.5:

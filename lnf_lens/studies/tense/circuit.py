@@ -8,7 +8,7 @@ import pandas as pd
 
 from lnf_lens.engine.parts import Head
 from lnf_lens.interventions.effects import Effects
-from lnf_lens.interventions.heatmap import heatmap_caption
+from lnf_lens.interventions.heatmap import HEATMAP_CAPTION
 from lnf_lens.interventions.paths import sweep_paths
 from lnf_lens.interventions.sweep import sweep_layers
 from lnf_lens.report import figures
@@ -44,7 +44,7 @@ def _travel(setting: Setting) -> Study:
         f"The stream's largest clear drops{setting.among_layers}: {_peaks(summary, 'resid', 'layer')}.",
         f"The MLPs that carry most{setting.among_layers}: {_peaks(summary, 'mlp', 'MLP')}.",
     ]
-    caption = f"{heatmap_caption(3)} See where the red moves from the source verb to the last token."
+    caption = f"{HEATMAP_CAPTION} See where the red moves from the source verb to the last token."
     section = Section("Where does the tense travel?", findings, [figures.captioned(layers.plot(3), caption)])
     return Study("", [section], {"layers": summary}, findings[:1])
 
@@ -91,8 +91,7 @@ def _feeding(setting: Setting) -> Study:
         largest = summary.sort_values("drop", key=np.abs, ascending=False).head(_FINALISTS)
         bars = figures.bars(largest, "sender", "drop", "drop in logit_diff")
         caption = (
-            f"The parts that hand the writer most of the tense through its {_INPUTS[into]}, from "
-            f"{_POSITIONS[position]}."
+            f"The largest effects, of either sign, through the writer's {_INPUTS[into]}, from {_POSITIONS[position]}."
         )
         evidence.append(figures.captioned(bars.update_layout(title=_path_name(into, position)), caption))
         tables.append(summary)

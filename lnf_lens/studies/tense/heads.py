@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lnf_lens.interventions.edges import EdgeTable, attention_row
-from lnf_lens.interventions.heatmap import heatmap_caption
+from lnf_lens.interventions.heatmap import HEATMAP_CAPTION
 from lnf_lens.interventions.sweep import sweep_heads
 from lnf_lens.language.probes import folds_by_group
 from lnf_lens.report import figures
@@ -18,7 +18,9 @@ from lnf_lens.studies.tense.writer import Leader
 _MODES = ["patch", "zero", "mean"]
 _ROW_EXAMPLES = 20
 _SCATTER_CAPTION = "A point a head. Those far right look at the source verb, and those high up carry the tense."
-_ROW_CAPTION = "What this head takes from each of a prompt's last tokens. The source verb is gold."
+_ROW_CAPTION = (
+    "One prompt's last tokens, after any earlier ones that draw 2% of this head's attention. The source verb is gold."
+)
 
 
 def heads(setting: Setting) -> Study:
@@ -45,7 +47,9 @@ def heads(setting: Setting) -> Study:
         "Which heads carry the tense?",
         [leader.sentence(setting.among_layers), *_writer_findings(table, leader, ranked.index[:3])],
         [
-            figures.captioned(effects.plot(), f"{heatmap_caption(5)} Only patching isolates the tense."),
+            figures.captioned(
+                effects.plot(), f"{HEATMAP_CAPTION} Zeroing also removes what a head writes in either tense."
+            ),
             "Drops of the featured heads, by the source's tense:",
             shown.reset_index(),
         ],

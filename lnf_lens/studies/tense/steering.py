@@ -84,7 +84,7 @@ def steering(setting: Setting) -> Study:
     tables["directions"] = vectors.add_prefix("d").reset_index(names="layer")
     # After the unsteered share, there is a finding for each chosen move.
     of_best = findings[1 + [move is best for move in chosen].index(True)]
-    answer = f"Steering along the tense direction: {of_best[0].lower()}{of_best[1:]}"
+    answer = f"Steering the verb that follows the prefix: {of_best[0].lower()}{of_best[1:]}"
     return Study("", [Section("Can the tense be steered from the source?", findings, evidence)], tables, [answer])
 
 

@@ -42,8 +42,8 @@ class Leader:
         share, name = with_interval(*self.share, ".0%"), head_name(self.head)
         if self.is_writer:
             return (
-                f"The head that carries most of the tense{among_layers}, its writer, is {name}, with {share} of the "
-                "whole effect."
+                f"The head with the largest single share of the tense{among_layers}, its writer, is {name}, with "
+                f"{share} of the whole effect."
             )
         return (
             f"No head{among_layers} clearly carries a tenth of the whole effect: the leading one, {name}, has {share}."
