@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lnf_lens.circuits.graph import Paths
 from lnf_lens.circuits.parts import HeadParts, Streams
@@ -44,23 +45,33 @@ class PairedRuns:
         """`wirings` have no dead ends. A path's weight, 1 by default, is the share of the change that it passes."""
         path_count, other = sum(len(wiring.paths) for wiring in wirings), self._other
         weights = torch.ones(1, path_count) if weights is None else weights[None]
-        changes = self._change("embed", 0, self._clean["heads", 0])
+        changes = [self._change("embed", 0, self._clean["heads", 0])]
         for wiring in wirings[:-1]:
             kind, layer = wiring.stage.kind, wiring.stage.layer
             if not wiring.writers:
                 continue
-            streams = other[kind, layer] + wiring.received(weights, changes, self._places).to(other[kind, layer].device)
+            streams = other[kind, layer] + self._received(wiring, weights, changes).to(other[kind, layer].device)
             if kind == "mlp":
                 output = self.suffix.mlp(layer, streams[0])
             else:
                 own_streams = _by_input(wiring, streams)
                 inputs = [self._projected(wiring, name, own_streams[name], other[name, layer]) for name in HEAD_INPUTS]
                 output = self.suffix.attend(layer, *inputs)
-            changes = torch.cat([changes, self._change(kind, layer, output, wiring.writers).to(changes.device)])
+            changes.append(self._change(kind, layer, output, wiring.writers).to(changes[0].device))
         final = other["logits", self._graph.n_layers]
         if path_count:
-            final = final + wirings[-1].received(weights, changes, self._places)[0].to(final.device)
+            final = final + self._received(wirings[-1], weights, changes)[0].to(final.device)
         return self.suffix.logits(final)
+
+    def _received(self, wiring: StageWiring, weights: Tensor, changes: list[Streams]) -> Streams:
+        """The backward pass joins the changes again. Keeping each stage's copy takes memory quadratic in the depth."""
+
+        def of_joined(weights: Tensor, *changes: Streams) -> Streams:
+            return wiring.received(weights, torch.cat(changes), self._places)
+
+        if not weights.requires_grad:
+            return of_joined(weights, *changes)
+        return checkpoint(of_joined, weights, *changes, use_reentrant=False, preserve_rng_state=False)
 
     def without_paths(self, sets: list[Paths]) -> Logits:
         """A run for each set, from the first layer that any of them enters."""

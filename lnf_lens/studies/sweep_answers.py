@@ -16,6 +16,8 @@ MODE_WORDS = {
     "edge_patch": "a patch of the source's edge",
 }
 _NAMED_PARTS = 3
+# The floor is one typical rounding error, and the largest of many errors is several of them.
+_ROUNDINGS = 10
 _LABELS = ["metric", "mode", "component"]
 
 
@@ -46,7 +48,7 @@ def _unedited(effects: Effects) -> list[str]:
 def _largest(effects: Effects) -> str:
     summary = effects.summary().assign(**effects.variants[_LABELS])
     opening = f"Under {MODE_WORDS[summary['mode'].iloc[0]]}"
-    above_rounding = summary[summary["drop"].abs() > effects.floor]
+    above_rounding = summary[summary["drop"].abs() > _ROUNDINGS * effects.floor]
     if above_rounding.empty:
         return f"{opening}, no part moves {summary['metric'].iloc[0]} by more than rounding does."
     largest = above_rounding.sort_values("drop", key=np.abs, ascending=False).head(_NAMED_PARTS)
@@ -69,7 +71,7 @@ def _effect(row: pd.Series, examples: int) -> str:
 def _part_name(row: pd.Series) -> str:
     layer, component = row["layer"], row["component"]
     # Heads that share a key or a value are edited together.
-    heads = row["heads"] if isinstance(row.get("heads"), str) else row.get("head")
+    heads = row["heads"].replace(" to ", "–") if isinstance(row.get("heads"), str) else row.get("head")
     names = {"head": f"L{layer}H{heads}", "mlp": f"MLP{layer}", "neuron": f"neuron {row.get('neuron')} of MLP{layer}"}
     names |= {side: f"L{layer}H{heads}.{side}" for side in "qkv"}
     name = names.get(component, f"{component} of layer {layer}")

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lnf_lens.boolean.analysis.descriptions import Descriptions, describe_heads
-from lnf_lens.boolean.analysis.redundancy import redundancy
+from lnf_lens.boolean.analysis.redundancy import Redundancy, redundancy
 from lnf_lens.boolean.functions.cube import input_label
 from lnf_lens.boolean.functions.function import BooleanFunction, FunctionLike
 from lnf_lens.boolean.normal_form.lnf import LNF
@@ -86,11 +86,15 @@ def explain(model: "HookedTransformer | LNF", function: FunctionLike) -> Explana
     lnf, function = analysis.lnf, analysis.function
     has_two_logits = not isinstance(model, LNF) and model.cfg.d_vocab_out == 2
     runnable = model if has_two_logits else lnf.to_model()
+    return explained(lnf, function, runnable if lnf.heads else None)
+
+
+def explained(lnf: LNF, function: BooleanFunction, model: "HookedTransformer | None") -> Explanation:
+    """With no model to hook, the closed form alone decides."""
     for descriptions in enough_details(lnf, function):
-        if not lnf.heads or computes_with(runnable, descriptions.contributions(), function):
-            return Explanation(
-                _with_enough_digits(descriptions, function), analysis.needed, veto_sentence(lnf, function)
-            )
+        if model is None or computes_with(model, descriptions.contributions(), function):
+            needed = Redundancy(lnf, function).needed
+            return Explanation(_with_enough_digits(descriptions, function), needed, veto_sentence(lnf, function))
     raise LensError(f"this model's margin on {function.name} is within its rounding, so no formula can stand for it")
 
 

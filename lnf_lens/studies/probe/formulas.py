@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from lnf_lens.boolean.analysis.explanation import Explanation, enough_details, explain
+from lnf_lens.boolean.analysis.explanation import Explanation, enough_details, explained
 from lnf_lens.boolean.analysis.xor import curvature_and_slope
 from lnf_lens.boolean.functions.function import BooleanFunction
 from lnf_lens.boolean.normal_form.lnf import LNF
@@ -15,10 +15,11 @@ from lnf_lens.statistics import proportion
 from lnf_lens.studies.study import Study
 
 _MOST_RUNS = 64
+_HOOKED_RUNS = 8
 _METHOD = (
-    "Hooks replace each head's output by its formula, and the model runs on every input. The formulas first explain "
-    "95% of each head's variance, and then 99, 99.9, 99.99 and 100%, until the whole truth table is right. Controls "
-    "are tested by the normal form."
+    "Each head's output is replaced by its formula, on every input. The formulas first explain 95% of each head's "
+    "variance, and then 99, 99.9, 99.99 and 100%, until the whole truth table is right. Hooks do that in the first "
+    f"{_HOOKED_RUNS} runs of each recipe, and the normal form, which gives the same scores, in the others."
 )
 
 
@@ -27,22 +28,27 @@ def formulas(by_recipe: dict[str, Runs], controls: dict[str, dict[int, LNF]]) ->
     rows, findings, answers = [], [], []
     for recipe, runs in by_recipe.items():
         function = runs.functions[0]
-        explained = {seed: explain(runs.model(seed), function) for seed in runs.solved_seeds[:_MOST_RUNS]}
+        explanations = {seed: _explained(runs, seed) for seed in runs.solved_seeds[:_MOST_RUNS]}
         of_controls = {seed: _least_detail(lnf, function) for seed, lnf in controls[recipe].items()}
-        rows += [(recipe, "trained", seed, each.detail, each.sentence) for seed, each in explained.items()]
+        rows += [(recipe, "trained", seed, each.detail, each.sentence) for seed, each in explanations.items()]
         rows += [(recipe, "control", seed, detail, None) for seed, detail in of_controls.items()]
-        if explained:
-            share = _first_try([each.detail for each in explained.values()], "run")
+        if explanations:
+            share = _first_try([each.detail for each in explanations.values()], "run")
             beside = f", and in {_first_try(list(of_controls.values()), 'control')}" if of_controls else ""
             answers.append(
                 f"Under the {recipe} recipe, formulas for the heads compute the function in {share}{beside}."
             )
-            findings += _findings(recipe, explained, list(of_controls.values()))
+            findings += _findings(recipe, explanations, list(of_controls.values()))
     table = pd.DataFrame(rows, columns=["recipe", "source", "seed", "detail", "sentence"])
     counts = pd.crosstab([table["recipe"], table["source"]], table["detail"].map("runs that need {:.2%}".format))
     evidence = [_METHOD, counts.rename_axis(columns=None).reset_index()]
     section = Section("What does each head compute?", findings or ["No run was solved."], evidence)
     return Study("", [section], {"explanations": table}, answers[:1])
+
+
+def _explained(runs: Runs, seed: int) -> Explanation:
+    by_hooks = seed in runs.solved_seeds[:_HOOKED_RUNS]
+    return explained(runs.lnf(seed), runs.functions[0], runs.model(seed) if by_hooks else None)
 
 
 def _least_detail(lnf: LNF, function: BooleanFunction) -> float:
@@ -54,11 +60,11 @@ def _first_try(details: list[float], noun: str) -> str:
     return f"{with_interval(*share, '.0%')} of {counted(len(details), noun)}"
 
 
-def _findings(recipe: str, explained: dict[int, Explanation], of_controls: list[float]) -> list[str]:
-    details = [each.detail for each in explained.values()]
-    vetoes = sum(each.sentence is not None for each in explained.values())
+def _findings(recipe: str, explanations: dict[int, Explanation], of_controls: list[float]) -> list[str]:
+    details = [each.detail for each in explanations.values()]
+    vetoes = sum(each.sentence is not None for each in explanations.values())
     controls = f"in {_first_try(of_controls, 'control')}" if of_controls else "there is no control"
-    seed, first = min(explained.items(), key=lambda pair: pair[1].detail)
+    seed, first = min(explanations.items(), key=lambda pair: pair[1].detail)
     heads = "; ".join(f"head {row.head} adds {row.formula}" for row in first.to_frame().head(4).itertuples())
     return [
         f"Under the {recipe} recipe, formulas for {EXPLAINED:.0%} of each head's variance compute the function in "

@@ -27,6 +27,8 @@ from lnf_lens.studies.study import Study
 PREDICTORS = ("usefulness", "usefulness_zero", "centre_slope", "a_norm", "ov_norm", "attention_focus", "random")
 _PROBES = {"mean": "usefulness", "zero": "usefulness_zero"}
 _LONGER = 10
+# On so few inputs, checking the fast path costs more than it saves.
+_FEW_BITS = 5
 _IN_WORDS = {
     "usefulness_zero": "usefulness for zeroing",
     "centre_slope": "slope at the centre",
@@ -57,7 +59,7 @@ def predictions_and_ablations(runs: Runs) -> pd.DataFrame:
             attention_focus=-attention_entropy.mean(1).numpy(),
             random=np.random.default_rng(seed).random(lnf.heads),
         )
-        effects = sweep_heads(model, prompts, list(_PROBES), "accuracy")
+        effects = sweep_heads(model, prompts, list(_PROBES), "accuracy", fast=function.bits > _FEW_BITS)
         for mode in _PROBES:
             heads[f"{mode}_flipped"] = effects.select(mode=mode).drop.mean(0)
         frames.append(heads)
