@@ -23,7 +23,7 @@ def decision(setting: Setting) -> Study:
     with setting.sharing():
         lens = logit_lens(setting.model, prompts, "logit_diff")
         tables = {"lens": lens.summary()}
-        evidence = [figures.captioned(lens.plot(), "The tense is decided in the layers where the line climbs.")]
+        evidence = [figures.captioned(lens.plot(), "A line that climbs clear of 0 shows where the tense is decided.")]
         findings = [_lens_finding(tables["lens"])]
         single = _with_one_token_verbs(prompts)
         if labels(prompts)["verb"][single].nunique() < LEAST_VERBS:
