@@ -18,8 +18,13 @@ from lnf_lens.report.display import visible
 Figure: TypeAlias = go.Figure  # noqa: UP040 (it is called too)
 _COLOURS = qualitative.D3
 # Groups that several figures of one report share.
-_FIXED_COLOURS = dict.fromkeys(("needed", "trained"), _COLOURS[0]) | {"redundant": _COLOURS[1]}
-_FIXED_COLOURS |= dict.fromkeys(("control", "untrained"), "#999")
+_FIXED_COLOURS = {
+    "needed": _COLOURS[0],
+    "trained": _COLOURS[0],
+    "redundant": _COLOURS[1],
+    "control": "#999",
+    "untrained": "#999",
+}
 _TEMPLATE = "plotly_white"
 # A label's width and height, as shares of the plot's.
 _LABEL_SIZE = (0.08, 0.07)
@@ -101,7 +106,8 @@ def _express(
         frame = frame.dropna(subset=colour)
         # As text, numbers too get a colour each, and not a scale.
         frame = frame.assign(_trace=[literal(value) for value in frame[colour]])
-        fixed = {name: shade for name, shade in _FIXED_COLOURS.items() if name in set(frame["_trace"])}
+        groups = set(frame["_trace"])
+        fixed = {name: shade for name, shade in _FIXED_COLOURS.items() if name in groups}
         options |= {"color": "_trace", "color_discrete_map": fixed}
     if draw in (px.line, px.bar) and "low" in frame:
         frame = frame.assign(_above=frame["high"] - frame[y], _below=frame[y] - frame["low"])

@@ -53,7 +53,8 @@ def ablate_model(
     modes = Modes(reference=reference, per_position=per_position)
     options: dict[str, Any] = {"component": listed(component), "mode": listed(mode), "position": listed(position)}
     options["layers"] = check_layers(engine.adapter, layers)
-    with engine.running("ablate", (metrics, modes), **options, metric=[each.name for each in metrics]):
+    metric_names = [each.name for each in metrics]
+    with engine.running("ablate", (metrics, modes), **options, metric=metric_names):
         effects = sweep_components(engine, **options, metric=metrics, modes=modes)
         stars = effects.largest(top)
         highlights = stars if len(stars) else effects._preview()[1]
@@ -61,23 +62,23 @@ def ablate_model(
         findings = _model_findings(effects) + _token_findings(prompts)
         parts = {"head": "heads", "neuron": "neurons"}.get("".join(options["component"]), "parts")
         heatmap = figures.captioned(effects.plot(top), HEATMAP_CAPTION)
-        notes = [note for name, note in _NOTES.items() if name in [*options["mode"], *(each.name for each in metrics)]]
+        notes = [note for name, note in _NOTES.items() if name in options["mode"] + metric_names]
         # What `clean` and `intervened` hold depends on the mode, so the opening gives the unedited score instead.
         starred = highlights.drop(columns=["clean", "intervened"])
         section = Section(f"Which {parts} matter?", findings, [*notes, heatmap, starred])
         shown = ["prompt", "answer", "scored_answer", "foil", "scored_foil", "source", "counterfactual"]
         first = tables["prompts"].head(5).filter(shown)
         examples = Section("The first prompts", evidence=[first])
-        title = f"{'Head ablation' if parts == 'heads' else f'Ablation of {parts}'}: {model.cfg.model_name}"
-        study = Study(title, [section, examples], tables, model_answers(effects))
+        title = "Head ablation" if parts == "heads" else f"Ablation of {parts}"
+        study = Study(f"{title}: {model.cfg.model_name}", [section, examples], tables, model_answers(effects))
 
-        typed = {"metric": [each.name for each in metrics], "per_position": per_position or None, "top": top}
+        typed = {"metric": metric_names, "per_position": per_position or None, "top": top}
         given = ["model", "prompts", *(["reference=reference"] if reference else [])]
         command = python_call("ablate_model", *given, **options | typed)
         places = ", ".join("every token in turn" if place == "each" else str(place) for place in options["position"])
         how = "; ".join(MODE_WORDS[name] for name in options["mode"])
         edits = f"each of the {parts} alone. How: {how}. Where: {places}"
-        others = {"Edits": edits, "Score": ", ".join(each.name for each in metrics)}
+        others = {"Edits": edits, "Score": ", ".join(metric_names)}
         if reference:
             others["Means"] = f"of {counted(len(reference), 'prompt')} from {reference.origin}"
         opening = what_was_run(model, prompts, options["layers"], command, ["source", *options["position"]], **others)
