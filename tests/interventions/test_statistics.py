@@ -45,6 +45,7 @@ def test_only_real_effects_get_gold_stars(tmp_path):
     effects = Effects(variants, pd.DataFrame(index=range(40)), drops, 0 * drops)
     assert effects.summary()["drop"].abs().idxmax() == 2
     heatmap, stars = effects.plot(top=4).data
+    assert list(stars.x) == ["0", "1", "2", "3"]
     assert list(stars.marker.color) == ["gold", "gold", "white", "white"]
     assert heatmap.zmin == -heatmap.zmax
     assert (heatmap.colorscale[0][1], heatmap.colorscale[-1][1]) == ("rgb(5,48,97)", "rgb(103,0,31)")

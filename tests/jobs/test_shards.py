@@ -100,7 +100,7 @@ def test_format_1_training_shards_are_recomputed(tmp_path):
     rerun = partial(ll.ablate_function, "x1 ^ x2", 3, 2, ["zero", "mean"], attention_rate=0.003, ladder=0.0)
     with pytest.raises(ll.LensError, match="differs in head_penalty, ladder"):
         rerun(job=ll.Job(place))
-    # Even under the same settings, a shard with no checksum is not trusted.
+    # Given today's settings, the folder resumes, and trains into shards of its own.
     saved = json.loads((place / "run.json").read_text())
     saved["settings"] |= {"head_penalty": 0.0, "ladder": 0.0}
     (place / "run.json").write_text(json.dumps(saved))
